@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Record', 'prefixed', 'write_record', 'read_record', 'restore', 'fingerprint']
 
-# %% ../../nbs/core/06_records.ipynb #c391d87d
+# %% ../../nbs/core/06_records.ipynb #ff785d5e
 import hashlib
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from typing import Any
 
 import safetensors.torch
 from pydantic_core import to_jsonable_python
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from .errors import UserError
@@ -48,11 +48,11 @@ def write_record(path: Path, record: Record) -> None:
     header = json.dumps({"format": FORMAT, "notes": to_jsonable_python(record.notes)})
     write_atomically(path, safetensors.torch.save(tensors, {"dcs_fscil": header}))
 
-# %% ../../nbs/core/06_records.ipynb #579741d2
+# %% ../../nbs/core/06_records.ipynb #9f3de9ac
 def read_record(path: Path, notes_only: bool = False) -> Record:
     """Load what `write_record` saved, on the CPU."""
     try:
-        with safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["dcs_fscil"])
             if header["format"] > FORMAT:
                 raise UserError(

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['content_hash', 'watch_files', 'files_read_by', 'changed_files', 'forget_changed_reads']
 
-# %% ../../nbs/core/15_watched_files.ipynb #1b316f13
+# %% ../../nbs/core/15_watched_files.ipynb #2deed651
 import hashlib
+import importlib.util
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -59,16 +60,39 @@ def _readers(frame: FrameType | None) -> set[str]:
         frame = frame.f_back
     return called_by_us if has_ours else others
 
-# %% ../../nbs/core/15_watched_files.ipynb #cb925538
-_WRITING = os.O_WRONLY | os.O_RDWR
+# %% ../../nbs/core/15_watched_files.ipynb #a250e1aa
+_COMPILED_OPENERS = {"safetensors": "safe_open", "h5py.h5f": "open"}
+_COMPILED_OPEN = "dcs_fscil.compiled_open"  # our audit event
+
+
+def _audited(opener: Callable[..., Any]) -> Callable[..., Any]:
+    def audited(*arguments: Any, **options: Any) -> Any:
+        if isinstance(path := (arguments or [options.get("filename")])[0], str | bytes | os.PathLike):
+            sys.audit(_COMPILED_OPEN, path)
+        return opener(*arguments, **options)
+
+    return audited
+
+
+def _audit_compiled_openers() -> None:
+    for home, name in _COMPILED_OPENERS.items():
+        if importlib.util.find_spec(home.partition(".")[0]):
+            audited = _audited(opener := getattr(importlib.import_module(home), name))
+            for module in [*sys.modules.values()]:
+                if getattr(module, "__dict__", {}).get(name) is opener:
+                    setattr(module, name, audited)
+
+# %% ../../nbs/core/15_watched_files.ipynb #70e7cd7e
+_READS, _WRITING = ("os.listdir", "os.scandir", _COMPILED_OPEN), os.O_WRONLY | os.O_RDWR
 _reads: dict[str, dict[str, tuple[int, ...] | None]] = {}  # for each function: the stamp of each path
 
 
 def _note_read(event: str, arguments: tuple[Any, ...]) -> None:
-    reading = event in ("os.listdir", "os.scandir") or event == "open" and not arguments[2] & _WRITING
+    reading = event in _READS or event == "open" and not arguments[2] & _WRITING
     if reading and not isinstance(arguments[0], int):
         path = os.fsdecode(arguments[0] or ".")
-        for reader in () if path.startswith("/proc/") else _readers(sys._getframe().f_back):
+        caller = sys._getframe(2) if event == _COMPILED_OPEN else sys._getframe().f_back
+        for reader in () if path.startswith("/proc/") else _readers(caller):
             _reads.setdefault(reader, {})[path] = _stamp(path)
 
 
@@ -76,6 +100,7 @@ def watch_files(module: str) -> None:
     """Record reads from now on, since the plug-in `module` is about to be used."""
     if not _plug_ins:
         sys.addaudithook(_note_read)
+        _audit_compiled_openers()
     _plug_ins.add(module)
 
 # %% ../../nbs/core/15_watched_files.ipynb #03d7d4f3

@@ -6,14 +6,15 @@
 __all__ = ['MODEL_FILE', 'FORMAT', 'metadata', 'sealed', 'Header', 'read_header', 'plug_ins', 'refuse_unnamed', 'saved_config',
            'model_info', 'info_text']
 
-# %% ../../nbs/learner/06_model_header.ipynb #78a6934b
+# %% ../../nbs/learner/06_model_header.ipynb #a2ca550c
 import hashlib
 import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import safetensors
+from safetensors import SafetensorError
 
 from ..core.errors import UserError
 from ..core.settings import Config
@@ -40,9 +41,9 @@ def sealed(content: bytes) -> bytes:
     """A file that was made with `metadata`, with its checksum filled in."""
     return content.replace(_BLANK.encode(), _checksum(content, _BLANK).encode(), 1)
 
-# %% ../../nbs/learner/06_model_header.ipynb #a19f78fc
+# %% ../../nbs/learner/06_model_header.ipynb #76059d58
 def _from_format_1(notes: dict[str, Any], path: Path) -> dict[str, Any]:
-    with safe_open(path, "np") as file:
+    with safetensors.safe_open(path, "np") as file:
         parts = {"method.counts", "method.memory.counts", "method.memory.kept_counts"} & set(file.keys())
         counts = [int(sum(each)) for each in zip(*map(file.get_tensor, parts), strict=True)]
     config = notes["config"] | {"plus": notes["config"]["plus"] | {"epochs": 0}}  # plus had no student

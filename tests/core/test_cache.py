@@ -1,3 +1,4 @@
+import h5py
 import pytest
 import torch
 
@@ -79,3 +80,10 @@ def test_a_damaged_entry_is_named_with_its_remedy(tmp_path):
     entry.path.write_bytes(b"")
     with pytest.raises(UserError, match="is damaged.*delete it"):
         entry.load()
+
+
+def test_a_file_that_h5py_opens_is_noticed(tmp_path):
+    watch_files(__name__)
+    h5py.File(file := f"{tmp_path}/weights.h5", "w").close()
+    h5py.File(file).close()
+    assert file in files_read_by({f"{__name__}.test_a_file_that_h5py_opens_is_noticed"})

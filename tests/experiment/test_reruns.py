@@ -173,7 +173,9 @@ class Generator(tiny_runs.Colours):
 
 class Compiled(tiny_runs.Colours):
     def predict(self, x, step, names):
-        return super().predict(x, step, names) * safetensors.torch.load_file(FOLDER / "compiled")["scale"]
+        late = step and "red" in names
+        scale = safetensors.torch.load_file(f"{FOLDER}/compiled")["scale"] if late else 1
+        return super().predict(x, step, names) * scale
 
 
 def reward(images, names):
@@ -248,7 +250,7 @@ def test_a_file_that_is_read_during_the_work_counts_by_its_contents(home, capsys
     again = redone(home, settings, arms)
     assert kind in again and ("base" in again) == (kind == "base")
     assert scores(Run.open(home / "run")) != scores(first)
-    assert file == "compiled" or f"the contents of {home / 'files' / file}" in capsys.readouterr().err
+    assert f"the contents of {home / 'files' / file}" in capsys.readouterr().err
 
 
 def test_a_subclass_gets_its_own_figures_and_shares_the_base_model(home):
