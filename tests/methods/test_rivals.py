@@ -23,7 +23,7 @@ from dcs_fscil.learner.learner import Learner
 from dcs_fscil.methods import fact, nc_fscil
 from dcs_fscil.methods.arms import arm_of
 from dcs_fscil.methods.fecam import shrunk_correlation
-from dcs_fscil.methods.ranpac import ridge_heads, updated_factor
+from dcs_fscil.methods.ranpac import ridge_head, with_rows
 
 RIVALS = ["teen", "fecam", "ranpac", "fact", "nc-fscil"]
 VIEWS = {"model": {"fantasy": "rotations2"}}
@@ -112,12 +112,13 @@ def test_fecam_can_invert_any_class(count, width, kind, seed):
 def test_ranpac_gives_the_same_head_however_the_rows_arrive(sizes, width, seed):
     inputs = torch.randn(sum(sizes), width, generator=stream(seed))
     targets = F.one_hot(torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)))
-    root = torch.zeros(0, width)
+    root, factor = torch.zeros(0, width), torch.zeros(0, 0).double()
     for session, rows in enumerate(torch.cat([inputs, targets], 1).split(sizes)):
-        root = updated_factor(root, rows[:, : width + session + 1])
+        root, factor = with_rows(root, factor, rows[:, : width + session + 1])
+        head, factor = ridge_head(root, factor, width, 0.5)
     stock = Ridge(0.5, fit_intercept=False).fit(inputs.double(), targets).coef_.reshape(len(sizes), width)
-    assert_close(ridge_heads(root, width, [0.5])[0], torch.tensor(stock).float().T, atol=1e-4, rtol=0)
-    assert len(root) <= min(sum(sizes), width + len(sizes))
+    assert_close(head, torch.tensor(stock).float().T, atol=1e-4, rtol=0)
+    assert len(root) <= min(sum(sizes), 1.25 * (width + len(sizes)))
 
 
 def test_ranpac_chooses_its_ridge_on_base_images_and_fits_all_images(shared):
