@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIBRARIES', 'AsFeatureMap', 'build_backbone', 'read_checkpoint', 'find_weights', 'is_pretrained', 'load_backbone']
 
-# %% ../../nbs/classifier/04_loading.ipynb #b27a54f8
+# %% ../../nbs/classifier/04_loading.ipynb #0dd09d9f
 import pickle
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbones import BACKBONES, Backbone
-from .pretrained import from_timm, from_transformers, timm_model
+from .pretrained import approximated, from_timm, from_transformers, timm_model
 from ..core.errors import UserError
 from ..core.plug_ins import look_up, with_options
 from ..core.records import Record, read_record
@@ -116,7 +116,7 @@ def _load_weights(backbone: Backbone, settings: ModelSettings, checkpoint: dict[
             return
     raise UserError(f"model.weights: {settings.weights} does not fit model.backbone, {settings.backbone}.")
 
-# %% ../../nbs/classifier/04_loading.ipynb #a6cff6e4
+# %% ../../nbs/classifier/04_loading.ipynb #bf0de7a6
 LIBRARIES = {"timm": from_timm, "transformers": from_transformers}
 
 
@@ -138,4 +138,4 @@ def load_backbone(settings: ModelSettings) -> Backbone:
             raise UserError(f"{settings.backbone} cannot be used at {size} px: {error}") from error
     if settings.weights:
         _load_weights(backbone, settings, read_checkpoint(settings.weights))
-    return backbone
+    return approximated(backbone, size) if settings.approximate else backbone

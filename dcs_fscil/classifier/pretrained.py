@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'DINOV2_SMALL', 'Architecture', 'Pooled', 'FrozenBackbone', 'timm_model', 'from_timm',
-           'from_transformers', 'rebuild', 'fast_default_backbone']
+           'from_transformers', 'rebuild', 'approximated', 'fast_default_backbone']
 
 # %% ../../nbs/classifier/02_pretrained.ipynb #8d4bdb61
 import inspect
@@ -193,6 +193,16 @@ def rebuild(
             raise ValueError(f"there are no weights for {missing[0]}")
         model = _prepared(model, architecture)
     return FrozenBackbone(model, architecture, size, width)
+
+# %% ../../nbs/classifier/02_pretrained.ipynb #e435557e
+def approximated(backbone: Backbone, size: int) -> FrozenBackbone:
+    """The DINOv2 `backbone` as a `FastDinov2`."""
+    if not (isinstance(backbone, FrozenBackbone) and is_plain_dinov2(backbone.architecture.config)):
+        raise UserError(
+            "model.approximate needs a DINOv2 backbone, such as transformers:facebook/dinov2-base."
+        )
+    architecture = backbone.architecture.model_copy(update={"approximate": True})
+    return rebuild(architecture, backbone.get_submodule("stages.0.model").state_dict(), size, backbone.width)
 
 # %% ../../nbs/classifier/02_pretrained.ipynb #e247944b
 DEFAULT_BACKBONE = "transformers:facebook/dinov2-small"

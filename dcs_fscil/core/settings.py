@@ -94,7 +94,7 @@ class DataSettings(Section):
     class_names: dict[str, str] = {}
     """Names for the generator's prompt, in place of the data set's: `{seal: harbour seal}`."""
 
-# %% ../../nbs/core/02_settings.ipynb #26d6d592
+# %% ../../nbs/core/02_settings.ipynb #3c537be6
 class ModelSettings(Section):
     """The network."""
 
@@ -108,6 +108,8 @@ class ModelSettings(Section):
     """Side of the central square that is classified."""
     input_size: PositiveInt | None = None
     """Resize the square to this side first, as a pretrained backbone may need."""
+    approximate: bool | None = None
+    """Run a DINOv2 approximately, twice as fast, on x86 CPUs. None: only `learn`'s default backbone."""
     mean: tuple[float, ...] = (0.5071, 0.4867, 0.4408)
     """Pixel mean per channel. Backbones from timm and transformers use their own."""
     std: tuple[PositiveFloat, ...] = (0.2675, 0.2565, 0.2761)
@@ -287,14 +289,16 @@ class CountSettings(Section):
     old: NonNegativeInt = 10
     """In every later session."""
 
-# %% ../../nbs/core/02_settings.ipynb #d502cbac
+# %% ../../nbs/core/02_settings.ipynb #b1c73ded
 class UpdateSettings(Section):
-    """The DCS paper's fine-tuning. Batch, momentum and decay are those of base training."""
+    """The DCS paper's fine-tuning. Momentum and decay are those of base training."""
 
     epochs: NonNegativeInt = 5
     """Passes over a session's real and generated images."""
     rate: PositiveFloat = 0.01
     """Learning rate of the head, and of the whole network after base generation."""
+    batch: Annotated[int, Field(ge=2)] = 64
+    """Images per step when the head is tuned. The whole network keeps `training.batch`."""
     stage_rate: NonNegativeFloat = 0.001
     """Rate of the last residual stage, as a multiple of that."""
 

@@ -92,7 +92,7 @@ class Unlabelled(BadFiles):
         super().__init__(problems)
         self.table = table
 
-# %% ../../nbs/learner/10_learner.ipynb #aa2c11ae
+# %% ../../nbs/learner/10_learner.ipynb #10fc9981
 OnStart = Callable[[], None]  # is called when all has been checked, and the long work begins
 
 
@@ -240,7 +240,7 @@ class Learner(SessionLearner):
 
     def _blank(self) -> Knowledge:
         model = self.config.model
-        if model.backbone == DEFAULT_BACKBONE and not model.weights:
+        if model.backbone == DEFAULT_BACKBONE and not model.weights and model.approximate is not False:
             backbone = fast_default_backbone(model.input_size or model.crop)
             objective = self._objective_of(lambda model: Classifier(model, backbone=backbone))
         else:

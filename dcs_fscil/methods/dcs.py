@@ -94,7 +94,7 @@ def generate_own_classes(dcs: Dcs, session: Session, count: int) -> list[Samples
     dcs.memory_classes = torch.cat([dcs.memory_classes, session.classes.repeat_interleave(remembered)])
     return samples if count else []
 
-# %% ../../nbs/methods/07_dcs.ipynb #2e0acc9f
+# %% ../../nbs/methods/07_dcs.ipynb #152b67e5
 def tuning_settings(dcs: Dcs) -> TrainingSettings:
     """Base training's settings, with the incremental epochs and rate on a plain cosine."""
     changed = {
@@ -110,8 +110,9 @@ def tuning_settings(dcs: Dcs) -> TrainingSettings:
 def tune_top(dcs: Dcs, session: Session, samples: list[Samples]) -> None:
     """Fine-tune the head and the last stage on the session's images and `samples`."""
     data, random = with_generated(session.labelled, samples), stream(dcs.seed, "tuning", session.index)
-    stage_rate = dcs.settings.update.stage_rate
-    tune_once(dcs.cache, tune_last_stage, dcs.classifier, data, tuning_settings(dcs), stage_rate, random)
+    update = dcs.settings.update
+    settings = tuning_settings(dcs).model_copy(update={"batch": update.batch})
+    tune_once(dcs.cache, tune_last_stage, dcs.classifier, data, settings, update.stage_rate, random)
 
 # %% ../../nbs/methods/07_dcs.ipynb #bd35fd3a
 def base_session(dcs: Dcs, session: Session) -> None:

@@ -8,7 +8,10 @@ import torch.nn.functional as F
 import transformers
 
 from dcs_fscil.classifier.dinov2 import Dinov2, FastDinov2, has_integer_kernels
+from dcs_fscil.classifier.loading import load_backbone
+from dcs_fscil.core.errors import UserError
 from dcs_fscil.core.randomness import seeded, stream
+from dcs_fscil.core.settings import ModelSettings
 
 pytestmark = pytest.mark.skipif(not has_integer_kernels(), reason="the approximation needs an x86 CPU")
 IMAGES = torch.randn(5, 3, 56, 56, generator=stream(0))
@@ -37,3 +40,17 @@ def test_a_feature_depends_on_neither_batch_nor_threads_and_survives_pickling(ne
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(pickle.loads(pickle.dumps(fast))(IMAGES), alone)
+
+
+def test_the_setting_approximates_any_dinov2_and_refuses_other_backbones(tmp_path):
+    config = transformers.Dinov2Config(hidden_size=64, num_attention_heads=2, image_size=56)
+    with seeded("tiny"):
+        transformers.Dinov2Model(config).save_pretrained(tmp_path)
+    transformers.BitImageProcessor().save_pretrained(tmp_path)
+    exact, fast = (
+        load_backbone(ModelSettings(backbone=f"transformers:{tmp_path}", crop=56, approximate=choice))(IMAGES)
+        for choice in (None, True)
+    )
+    assert not exact.equal(fast) and F.cosine_similarity(exact, fast).min() > 0.99
+    with pytest.raises(UserError, match="needs a DINOv2"):
+        load_backbone(ModelSettings(approximate=True))
