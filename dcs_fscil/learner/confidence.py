@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..methods.lda import directions, group_means, mean_between, repeats, without_repeats
 
-# %% ../../nbs/learner/04_confidence.ipynb #ea912e49
+# %% ../../nbs/learner/04_confidence.ipynb #15be5ffc
 class Confidence(NamedTuple):
-    """`centres` are the classes' mean unit features, and `scale` is the part of tau that all photos share."""
+    """`centres` are the classes' mean unit features, and `scale` is tau."""
 
     centres: Tensor
     scale: float
@@ -31,8 +31,13 @@ class Confidence(NamedTuple):
 
     def logits(self, encoded: Tensor, scores: Tensor) -> Tensor:
         """The method's `scores` for `encoded`, calibrated."""
-        scales = self.correction * self.scale * self.similarity(encoded).clamp(min=0.02) ** -0.23
-        return scales[:, None] * scores
+        means = directions(self.centres)
+        apart = max(1 - mean_between(means), 1e-4)
+        rho = self.similarity(encoded).clamp(min=0.02) ** -0.31
+        rho *= ((1 - directions(encoded) @ means.mean(0)) / apart).clamp(0.4, 8) ** -1.3
+        if len(means) > 2:
+            rho *= (scores.std(1) / apart).clamp(min=0.02) ** (-0.38 * (1 - 2 / len(means)))
+        return self.correction * self.scale * rho[:, None] * scores
 
     def is_known(self, encoded: Tensor) -> Tensor:
         """Whether each photo is similar enough to some class."""
@@ -44,8 +49,8 @@ def prior_confidence(x: Tensor, labels: Tensor) -> Confidence:
     means = directions(centres := group_means(x, labels))
     nearest = max(1 - float((means @ means.T).fill_diagonal_(-1).amax(1).mean()), 1e-4)
     apart, r = min(max(1 - mean_between(means), nearest), 2 * nearest), float((1 / labels.bincount()).mean())
-    scale = 11.8 * math.exp(-0.14 * r) * apart ** (0.34 * r - 0.96) * (apart / nearest) ** 1.5
-    return Confidence(centres, scale)
+    scale = 6.4 / apart * max(apart, 0.04) ** (0.69 * r - 0.41)
+    return Confidence(centres, scale * (apart / nearest) ** 1.31 * (len(means) / 2) ** -0.16)
 
 # %% ../../nbs/learner/04_confidence.ipynb #52f06dd5
 def folds(groups: Tensor, labels: Tensor) -> list[Tensor]:
