@@ -31,7 +31,7 @@ def is_plain_dinov2(config: Mapping[str, Any]) -> bool:
     """Whether `Dinov2` can stand in for the transformers model that `config` describes."""
     return PLAIN.items() <= config.items()
 
-# %% ../../nbs/classifier/03_dinov2.ipynb #8aff327d
+# %% ../../nbs/classifier/03_dinov2.ipynb #e85b727d
 def _child(parent: nn.Module, name: str) -> Any:
     if not hasattr(parent, name):
         parent.add_module(name, nn.Module())
@@ -88,7 +88,7 @@ class Dinov2(nn.Module):
     def _mlp(self, x: Tensor, layer: int) -> Tensor:
         name = f"encoder.layer.{layer}"
         (hidden,) = self._linear(self._norm(x, f"{name}.norm2"), f"{name}.mlp.fc1")
-        (change,) = self._linear(F.gelu(hidden), f"{name}.mlp.fc2")
+        (change,) = self._linear(torch.ops.aten.gelu_(hidden), f"{name}.mlp.fc2")
         return x.addcmul(self._weights[f"{name}.layer_scale2.lambda1"], change)
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
@@ -100,11 +100,11 @@ class Dinov2(nn.Module):
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], *self._pair(name), self.epsilon)
 
-# %% ../../nbs/classifier/03_dinov2.ipynb #d9c3e970
+# %% ../../nbs/classifier/03_dinov2.ipynb #33d126e6
 def round_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The integers, plus 128, and each token's step."""
+    """The integers, plus 128, and each token's step. It overwrites `x`."""
     step = x.amax(-1, keepdim=True).maximum(-x.amin(-1, keepdim=True)).clamp_(min=1e-12) / 127
-    return (x * step.reciprocal()).round_().char().view(torch.uint8).bitwise_xor_(128), step
+    return x.mul_(step.reciprocal()).round_().char().view(torch.uint8).bitwise_xor_(128), step
 
 
 class IntegerLinear:
@@ -135,7 +135,7 @@ def merge_tokens(x: Tensor, sizes: Tensor, attention: Tensor, count: int) -> tup
     merged = sizes.new_zeros(count).index_add(0, nearest, sizes)
     return x.new_zeros(count, x.shape[1]).index_add(0, nearest, x * sizes[:, None]) / merged[:, None], merged
 
-# %% ../../nbs/classifier/03_dinov2.ipynb #16225492
+# %% ../../nbs/classifier/03_dinov2.ipynb #4ca8516b
 _KEPT_SHARES = {6: 0.75, 8: 0.5}
 
 
@@ -158,9 +158,10 @@ class FastDinov2(Dinov2):
         x = self._tokens(image, positions)
         sizes, patches = torch.ones(x.shape[1]), x.shape[1] - 1
         for layer in range(self.depth):
-            x, query, key = self._attention(x, layer, bias := sizes.log()[None])
+            x, query, key = self._attention(x, layer, sizes.log()[None] if len(sizes) <= patches else None)
             if count := int(_KEPT_SHARES.get(layer, 0) * patches):
-                attention = (query[0, :, :1] @ key[0].mT / key.shape[3] ** 0.5 + bias).softmax(2).mean((0, 1))
+                logits = query[0, :, :1] @ key[0].mT / key.shape[3] ** 0.5 + sizes.log()
+                attention = logits.softmax(2).mean((0, 1))
                 merged, sizes = merge_tokens(x[0, 1:], sizes[1:], attention[1:], count)
                 x, sizes = torch.cat([x[:, :1], merged[None]], 1), F.pad(sizes, (1, 0), value=1)
             x = self._mlp(x, layer)
@@ -169,16 +170,21 @@ class FastDinov2(Dinov2):
     def _linear(self, x: Tensor, *names: str) -> list[Tensor]:
         if not self._approximates(x):
             return super()._linear(x, *names)
-        rounded = round_tokens(x)
-        return [self._integer_layers[name](*rounded) for name in names]
+        return list(self._integer_layers[names](*round_tokens(x)).chunk(len(names), -1))
 
     def _approximates(self, x: Tensor) -> bool:
         return x.is_cpu and has_integer_kernels()
 
     @cached_property
-    def _integer_layers(self) -> dict[str, IntegerLinear]:
-        names = [name for name, _ in self.named_modules() if name.endswith(("_proj", "fc1", "fc2"))]
-        return {name: IntegerLinear(*(each.detach() for each in self._pair(name))) for name in names}
+    def _integer_layers(self) -> dict[tuple[str, ...], IntegerLinear]:
+        """Layers that share their input are one product."""
+        parts = [[f"attention.{p}_proj" for p in "qkv"], ["attention.o_proj"], ["mlp.fc1"], ["mlp.fc2"]]
+        groups = [
+            tuple(f"encoder.layer.{n}.{name}" for name in part) for n in range(self.depth) for part in parts
+        ]
+        joined = (map(torch.cat, zip(*map(self._pair, names), strict=True)) for names in groups)
+        with torch.no_grad():
+            return {names: IntegerLinear(*pair) for names, pair in zip(groups, joined, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:  # packed weights cannot be pickled
         return {name: value for name, value in super().__getstate__().items() if name != "_integer_layers"}
