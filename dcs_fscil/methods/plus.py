@@ -29,7 +29,7 @@ from .session import Session
 from .student import Student, matching_weights
 from .worth import UNUSED, Pools
 
-# %% ../../nbs/methods/13_plus.ipynb #1ccef511
+# %% ../../nbs/methods/13_plus.ipynb #af7c7ba3
 class PlusMethodSettings(PlusSettings):
     """The section `plus`, and the rewards that select and weigh generated images."""
 
@@ -106,6 +106,12 @@ class Plus(Method):
         """That of the latest session."""
         return Choice(*self.choices[-1].tolist())
 
+    def generate(
+        self, session: Session, count: int, rows: list[int], starts: list[Tensor] | None
+    ) -> list[Samples]:
+        """The pools' images, which no reward steers."""
+        return session.generate(count, rows, starts=starts, in_order=True)
+
     def accepted_student(self) -> Student | None:
         """The student, if it knows every class and has passed its test."""
         return self.student if self.student and 0 < len(self.student.head) == len(self.head) else None
@@ -141,7 +147,7 @@ def add_pool(plus: Plus, row: int, pool: Pool) -> None:
     plus.pool_sources = torch.cat([plus.pool_sources, F.pad(pool.sources, padding, value=UNUSED)[None]])
     plus.pool_others = torch.cat([plus.pool_others, F.pad(pool.rewards, padding)[None]])
 
-# %% ../../nbs/methods/13_plus.ipynb #b5e1407e
+# %% ../../nbs/methods/13_plus.ipynb #4b74760e
 def draw_pools(plus: Plus, session: Session) -> None:
     """Generate a pool for each class that is new in `session`."""
     counts, source, real = plus.needs(plus.settings).images, session.source, session.labelled
@@ -153,7 +159,7 @@ def draw_pools(plus: Plus, session: Session) -> None:
     rows = [row for row in own if plus.memory.sizes[row] == len(own[row]) and session.names[row] in wanted]
     kept = [own[row][-max(int(plus.memory.kept_counts[row]), 1) :] for row in rows]
     starts = kept if session.needs_starts else None
-    encode, drawn = partial(base_features, plus), session.generate(count, rows, starts=starts, in_order=True)
+    encode, drawn = partial(base_features, plus), plus.generate(session, count, rows, starts)
     for row, shots, pool in zip(rows, kept, drawn, strict=True):
         words, sources = session.words(pool.name), len(shots) if starts else 0
         add_pool(plus, row, pool_of(pool, words, sources, encode, session.image_rewards))
