@@ -112,7 +112,7 @@ class ContrastiveObjective(Objective):
         """Each image's loss, and its keys `[count, views, size]`."""
         classifier, entropy = self.classifier, super().forward(images, labels, draws)
         self.contrast.follow(classifier.backbone)
-        views = contrast_views(images, draws[:, VIEW_DRAWS:], self.settings.contrast, classifier.side)
+        views = contrast_views(images, draws[:, VIEW_DRAWS:], self.settings.contrast, self.side)
         losses, keys = self.contrast(classifier, views, virtual_labels(labels, classifier.views))
         return entropy + classifier.by_image(losses).mean(1), classifier.by_image(keys)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .fantasy import virtual_labels
 from .model import Classifier
 from ..core.devices import mixed_precision
+from ..core.errors import UserError
 from ..core.settings import TrainingSettings
 from ..data.augment import VIEW_DRAWS, training_view
 
@@ -24,6 +25,10 @@ class Objective(nn.Module):
     def __init__(self, classifier: Classifier, settings: TrainingSettings) -> None:
         super().__init__()
         self.classifier, self.settings = classifier, settings
+        self.side = classifier.side  # of a view; the trainer may lower it for early epochs
+        for side in settings.early_sides:
+            if not (least := classifier.backbone.least_side) <= side <= self.side:
+                raise UserError(f"training.early_sides must be from {least} to {self.side} px, not {side}.")
 
     def forward(self, images: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
         """The loss `[count]` of float `images`."""
@@ -31,7 +36,7 @@ class Objective(nn.Module):
 
     def view(self, images: Tensor, draws: Tensor) -> Tensor:
         """A random view of each image."""
-        return training_view(images, draws[:, :VIEW_DRAWS], self.settings.augmentation, self.classifier.side)
+        return training_view(images, draws[:, :VIEW_DRAWS], self.settings.augmentation, self.side)
 
     def features(self, view: Tensor) -> Tensor:
         """Its features `[count, views, width]`."""

@@ -99,7 +99,7 @@ class ModelSettings(Section):
     """The network."""
 
     backbone: str = "resnet12"
-    """`resnet12|18|20`, `digits-net`, `wide-net`, `timm:NAME`, `transformers:NAME` or `module:name`."""
+    """`resnet12|18|20`, `digits|wide|quick-net`, `timm:NAME`, `transformers:NAME` or `module:name`."""
     options: Options = {}
     """Keyword arguments for the function that builds the backbone."""
     weights: str | None = None
@@ -180,7 +180,11 @@ class TrainingSettings(Section):
     decay: NonNegativeFloat = 5e-4
     """Weight decay."""
     milestones: tuple[PositiveInt, ...] = ()
-    """Epochs at which the rate falls tenfold. Empty: cosine annealing."""
+    """Epochs at which the rate falls tenfold. Empty: it is annealed."""
+    annealing: Literal["cosine", "linear"] = "cosine"
+    """The curve along which the rate falls to 0."""
+    early_sides: tuple[PositiveInt, ...] = ()
+    """Smaller sides in pixels to train at first. They and the full side get equal shares of the epochs."""
     warmup: Share = 0
     """Share of the steps over which the rate first rises from 0."""
     smoothing: Share = 0

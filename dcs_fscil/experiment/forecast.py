@@ -43,7 +43,8 @@ def seconds_each(work: Callable[[int], object], count: int, most: int, device: t
 
 # %% ../../nbs/experiment/11_forecast.ipynb #89ac1d9c
 def _training(objective: Objective, base: LabelledImages, device: torch.device) -> float:
-    settings = objective.settings.model_copy(update={"epochs": 1, "rate": 1e-9})
+    epochs = len(objective.settings.early_sides) + 1  # one at each side
+    settings = objective.settings.model_copy(update={"epochs": epochs, "rate": 1e-9})
     if objective.classifier.backbone.frozen or not objective.settings.epochs:
         return 0
 
@@ -52,7 +53,8 @@ def _training(objective: Objective, base: LabelledImages, device: torch.device) 
         with redirect_stderr(io.StringIO()):  # its progress bar
             train(objective.to(device), data, (0,), Cache(), settings=settings)
 
-    return objective.settings.epochs * len(base) * seconds_each(work, settings.batch, len(base), device)
+    each = seconds_each(work, settings.batch, len(base), device) / epochs
+    return objective.settings.epochs * len(base) * each
 
 # %% ../../nbs/experiment/11_forecast.ipynb #f2f7d49b
 def _generation(config: Config, benchmark: Benchmark, source: DiffusionSource) -> float:

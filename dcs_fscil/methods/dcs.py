@@ -98,6 +98,8 @@ def tuning_settings(dcs: Dcs) -> TrainingSettings:
         "muon": 0,
         "warmup": 0,
         "milestones": (),
+        "annealing": "cosine",
+        "early_sides": (),
     }
     return dcs.objective.settings.model_copy(update=changed)
 

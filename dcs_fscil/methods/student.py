@@ -50,7 +50,13 @@ class Student(nn.Module):
 
     def __init__(self, base: Objective, settings: PlusSettings, cache: Cache) -> None:
         super().__init__()
-        changed = {"epochs": settings.epochs, "warmup": 0.1, "milestones": (), "smoothing": 0.1}
+        changed = {
+            "epochs": settings.epochs,
+            "warmup": 0.1,
+            "milestones": (),
+            "early_sides": (),
+            "smoothing": 0.1,
+        }
         self.classifier = copy.deepcopy(base.classifier)
         self.classifier.prototypes = nn.Parameter(self.classifier.prototypes.detach()[:0].clone())
         self.schedule, self.mirror, self.cache = (

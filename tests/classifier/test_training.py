@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from toys import SAVC, in_float32, killed_after_every_write, moved, photos, tiny, untrained, weights
 
-from dcs_fscil.classifier.training import rate_factor, shuffled_batches, train
+from dcs_fscil.classifier.training import epoch_sides, rate_factor, shuffled_batches, train
 from dcs_fscil.classifier.tuning import tune_last_stage
 from dcs_fscil.core.cache import Cache
 from dcs_fscil.core.errors import UserError
@@ -116,3 +116,45 @@ def test_an_epoch_has_every_image_once_and_no_batch_of_one(count, batch):
     *full, last = shuffled_batches(count, batch, stream(0))
     assert sorted(torch.cat([*full, last]).tolist()) == list(range(count))
     assert all(len(rows) == batch for rows in full) and 2 <= len(last) < 2 * batch
+
+
+@given(st.lists(st.integers(4, 31), max_size=4, unique=True), st.integers(1, 40))
+def test_the_sides_share_the_epochs_in_order_and_end_at_the_full_one(early, epochs):
+    sides = epoch_sides(32, TrainingSettings(epochs=epochs, early_sides=sorted(early)))
+    counts = [sides.count(side) for side in (*early, 32)]
+    assert sides == sorted(sides) and sides[-1] == 32
+    assert sum(counts) == epochs and max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("layer", [{}, CONTRASTED])
+def test_early_epochs_see_smaller_images_also_after_a_stop(tmp_path, layer):
+    def interrupt(epoch, loss):
+        raise KeyboardInterrupt
+
+    config = tiny(layer, training={"epochs": 3, "batch": 24, "early_sides": [4, 6]})
+    unbroken, resumed, seen = untrained(config), untrained(config), []
+    with unbroken.classifier.backbone.stages.register_forward_pre_hook(
+        lambda _, x: seen.append(x[0].shape[3])
+    ):
+        train(unbroken, DATA, (0,), Cache())
+    assert list(dict.fromkeys(seen)) == [4, 6, 8]
+    with pytest.raises(KeyboardInterrupt):
+        train(untrained(config), DATA, (0,), Cache(tmp_path), on_epoch=interrupt)
+    train(resumed, DATA, (0,), Cache(tmp_path))
+    assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("side", [3, 9])
+def test_an_early_side_that_is_too_small_or_too_large_is_refused(side):
+    with pytest.raises(UserError, match=f"training.early_sides must be from 4 to 8 px, not {side}"):
+        untrained(tiny(training={"early_sides": [side]}))
+
+
+def test_quick_net_learns_with_its_whitening_filters_fixed(precision):
+    model = {"backbone": "quick-net", "options": {"width": "64"}}
+    objective = untrained(tiny(model=model, training={"epochs": 10, "batch": 6, "muon": 0.05}))
+    classifier, test = objective.classifier, photos("abc", 8, take=1)
+    filters = classifier.backbone.stages[0][0].filters.clone()
+    train(objective, DATA, (0,), Cache())
+    assert (classifier.logits(classifier.embed(test.images)).argmax(1) == test.labels).float().mean() > 0.9
+    assert torch.equal(classifier.backbone.stages[0][0].filters, filters)

@@ -9,7 +9,7 @@ from dcs_fscil.core.plug_ins import plug_in
 from dcs_fscil.experiment import forecast, runner
 
 pytestmark = pytest.mark.usefixtures("no_figures")
-TRAINING, PREDICTION = 7.0, 1000.0  # seconds for one image
+TRAINING, PREDICTION = 7.0, 1000.0  # seconds for one input value, and for one image
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def clock(monkeypatch):
 
     def count(module, inputs):
         if isinstance(module, torch.nn.Conv2d) and module.in_channels == 3 and module.training:
-            spent["base training"] += TRAINING * len(inputs[0])
+            spent["base training"] += TRAINING * inputs[0].numel()
 
     monkeypatch.setattr(generator, "predict", timed)
     monkeypatch.setattr(forecast, "time", type("Clock", (), {"perf_counter": lambda: sum(spent.values())}))
@@ -33,7 +33,7 @@ def clock(monkeypatch):
 
 def test_the_forecast_is_what_the_run_then_spends_and_changes_no_score(tmp_path, monkeypatch, clock, capsys):
     def tiny(out):
-        settings = RUN | {"update.epochs": 0}
+        settings = RUN | {"update.epochs": 0, "training.epochs": 2, "training.early_sides": "4"}
         return run(
             "folder", tmp_path / out, data=tmp_path, arms="unguided,dcs", seeds="0,1", settings=settings
         )

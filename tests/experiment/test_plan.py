@@ -69,6 +69,11 @@ def test_training_flops_agree_with_resnet20_s_published_size():
     assert cost.flops["base training"] == pytest.approx(50 * 30_000 * 3 * 2 * 40.8e6, rel=0.01)
 
 
+def test_an_epoch_at_half_the_side_costs_a_quarter():
+    cost = plan(Config(arms=["ncm"], model={"backbone": "resnet20"}, training={"early_sides": [16]}), "ncm")
+    assert cost.flops["base training"] == pytest.approx((25 + 25 / 4) * 30_000 * 3 * 2 * 40.8e6, rel=0.01)
+
+
 def test_each_distinct_base_model_is_paid_for():
     def training(**settings):
         return plan(Config(model={"backbone": "resnet20"}, generator=FONTS, **settings), "").flops[
