@@ -10,6 +10,7 @@ format:
     theme: default
     css: styles.css
     toc: true
+    code-overflow: wrap
     tbl-colwidths: false
     html-math-method: mathml # the browser draws it, so the site needs no network
     filters: [equation_numbers.lua]

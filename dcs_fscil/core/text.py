@@ -16,8 +16,8 @@ def spreadsheet_text(text: str) -> str:
 # %% ../../nbs/core/14_text.ipynb #08daf905
 def markdown_text(text: str) -> str:
     """`text` as one line of Markdown without markup."""
-    line = re.sub(r"[\\`*_\[\]<>|$&~^#@{}]", r"\\\g<0>", " ".join(text.split()))
-    return re.sub(r"^(\d*)([-+.)] )", r"\1\\\2", line)  # what would begin a list
+    line = re.sub(r"[\\`*_\[\]<>|$&~^#@{}]|(?<=-)-", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^(\(?\d*)([-+.)] )", r"\1\\\2", line)  # what would begin a list
 
 # %% ../../nbs/core/14_text.ipynb #aa976439
 _LATEX = str.maketrans(

@@ -1,5 +1,6 @@
 """How the book's pages draw on `results/`, so that no figure is typed in."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -36,6 +37,16 @@ def show(*items: Table | Picture | None, setup: bool = True) -> None:
         elif item:
             caption = " ".join([item.caption, *_unsaid((), item.setup if setup else ())])
             display(Image(item.encode("png", dpi=90)), Markdown(markdown_text(caption)))
+
+
+def brief(table: Table) -> Table:
+    """A table of sessions with only the first, the last, their average and the gains."""
+    first, *_, last = (column for column in table.columns if column.isdigit())
+    titles = {first: "First", last: "Last"}
+    records = [{titles.get(column, column): cell for column, cell in row.items()} for row in table.records]
+    gains = [column for column in table.columns if column.startswith("Gain")]
+    notes = [note for note in table.notes if not re.search("column|each session", note)]
+    return replace(table, records=records, notes=notes).only("First", "Last", "Average", *gains)
 
 
 Score = Callable[[ArmResult], float]

@@ -79,12 +79,8 @@ class Benchmarks(BaseModel):
 
     def table(self) -> Table:
         """Every row, with its method as a numbered note."""
-        legend = (
-            "Medians, with the least and greatest repeat in brackets. A ratio above 1x means that ours is "
-            "better. Peak memory, ours before the baseline's, is that of the GPU if one is used."
-        )
         numbered = list(enumerate(self.rows, 1))
-        notes = [legend, *(f"({number}) {row.method}" for number, row in numbered)]
+        notes = [f"({number}) {row.method}" for number, row in numbered]
         return Table(f"Speed on {self.hardware}", [_record(number, row) for number, row in numbered], notes)
 
     def __repr__(self) -> str:
