@@ -7,6 +7,7 @@ import random
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import torch
 from PIL import Image, ImageColor
 
@@ -67,9 +68,10 @@ def write_photos(folder, colours, count=10, batch="a"):
     for name, colour in (colours if isinstance(colours, dict) else {c: c for c in colours}).items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):
-            noise = Image.frombytes("RGB", (8, 8), random.Random(f"{colour}{batch}{number}").randbytes(192))
-            photo = Image.blend(Image.new("RGB", (8, 8), colour), noise, 0.3)
-            photo.save(folder / name / f"{batch}{number}.png")
+            noise = np.array(list(random.Random(f"{colour}{batch}{number}").randbytes(192))).reshape(8, 8, 3)
+            # Not `Image.blend`, whose rounding differs between versions: the fixtures know these pixels.
+            pixels = (7 * np.array(ImageColor.getrgb(colour)) + 3 * noise) // 10
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{batch}{number}.png")
     return folder
 
 

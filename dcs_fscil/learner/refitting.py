@@ -95,7 +95,7 @@ def find_photos(photos: Sequence[Photo], table: PhotoTable, size: int) -> set[st
     keys = [by_path.get(photo.resolve(), "") if isinstance(photo, Path) else "" for photo in photos]
     for position, photo in enumerate(photos):
         with suppress(BadFiles):
-            ((record, _),) = identify([photo], [""], {}, size, "whole")
+            ((record, _),) = identify([photo], [""], table, size, "whole")
             keys[position] = record.key if record.key in table else keys[position]
     if missing := [describe(photos[at], at) for at, key in enumerate(keys) if not key]:
         lines = [f"{each}: not a photo that this model has learned" for each in missing[:100]]

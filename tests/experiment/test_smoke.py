@@ -64,7 +64,9 @@ def test_savc_s_presets(request, tmp_path, dataset):
     fewer = {"data.train_limit": 1} if dataset == "mini-imagenet" else {}  # each image has twelve views
     settings = {} if dataset == "cifar100" else LIGHTEST | fewer
     ncm, savc = smoke(f"savc-{dataset}", tmp_path, root_for(dataset, request, tmp_path), settings).runs
-    assert (ncm.arm, savc.arm) == ("ncm", "savc") and savc.seconds["base"] == ncm.seconds["base"] > 0
+    assert (ncm.arm, savc.arm) == ("ncm", "savc") and len(
+        list(tmp_path.glob("run/stages/base/*.safetensors"))
+    ) == 1
 
 
 @slow

@@ -191,3 +191,10 @@ def test_each_photo_is_decoded_from_its_file_once(monkeypatch):
     )
     frozen().learn("base")
     assert len(opened) == 30
+
+
+def test_a_moved_file_is_forgotten_even_if_pillow_now_decodes_it_otherwise(tmp_path, monkeypatch):
+    learner = frozen().learn(write_photos(tmp_path / "photos", BASE, count=2))
+    moved = (tmp_path / "photos/blue/a0.png").rename(tmp_path / "moved.png")
+    monkeypatch.setattr("dcs_fscil.data.images.decode", lambda *arguments: np.zeros((3, 8, 8), np.uint8))
+    assert learner.forget([moved]).counts == {"blue": 1, "gold": 2, "green": 2}

@@ -84,14 +84,12 @@ def test_any_shape_gives_finite_probabilities(sizes, spread, dead):
 
 @pytest.mark.parametrize("spread", [0.8, 1.6])
 def test_scores_are_calibrated(spread):
-    (x, y), (new, truth), fit = (
-        photos([40] * 6, 1, spread),
-        photos([500] * 6, 2, spread),
-        fitter(BLANK, {}),
-    )
-    scores, answers = calibrate(fit, x, y).logits(new, fit(x, y)(new)).softmax(1).max(1)
-    gaps = torch.zeros(11).index_add(0, (10 * scores).long(), scores - (answers == truth).float())
-    assert gaps.abs().sum() / len(truth) < 0.05
+    """Over several folders, since the 240 photos of one tell its accuracy only to within about 0.03."""
+    (new, truth), fit, gaps = photos([500] * 6, 2, spread), fitter(BLANK, {}), torch.zeros(11)
+    for x, y in (photos([40] * 6, take, spread) for take in range(1, 12, 2)):
+        scores, answers = calibrate(fit, x, y).logits(new, fit(x, y)(new)).softmax(1).max(1)
+        gaps.index_add_(0, (10 * scores).long(), scores - (answers == truth).float())
+    assert gaps.abs().sum() / (6 * len(truth)) < 0.05
 
 
 def test_one_photo_a_class_tells_unknown_photos_where_all_features_are_alike():
