@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['rate_factor', 'make_sgd', 'descend', 'make_optimizer', 'check_finite', 'epoch_sides', 'shuffled_batches',
-           'backpropagate', 'train']
+           'backpropagate', 'Step', 'train_epoch', 'train']
 
 # %% ../../nbs/classifier/08_training.ipynb #b8ef5387
 import math
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from .muon import MuonSgd
 from .objective import Objective
 from ..core.cache import Cache
 from ..core.errors import UserError
+from ..core.graphs import Replayed, compiling
 from ..core.processes import data_parallel, my_share, process_count, rank, summed
 from ..core.randomness import seeded, stream
 from ..core.records import Record, prefixed, restore
@@ -48,10 +51,10 @@ def make_sgd(groups: Iterable[tuple[Iterable[Tensor], float]], settings: Trainin
     )
 
 
-def descend(optimizer: torch.optim.Optimizer, epoch: float, settings: TrainingSettings) -> None:
-    """Take one step at the scheduled rate, and clear the gradients."""
+def descend(optimizer: torch.optim.Optimizer, factor: float | Tensor) -> None:
+    """Take one step at `factor` times the full rate, and clear the gradients."""
     for group in optimizer.param_groups:
-        group["lr"] = group["full_rate"] * rate_factor(epoch, settings)
+        group["lr"] = group["full_rate"] * factor
     optimizer.step()
     optimizer.zero_grad()
 
@@ -99,27 +102,50 @@ def backpropagate(objective: nn.Module, images: Tensor, labels: Tensor, draws: T
     (process_count() * loss).backward()
     return summed(loss.detach())
 
-# %% ../../nbs/classifier/08_training.ipynb #1ff3e6b8
-def _train_epoch(
-    objective: Objective,
-    optimizer: torch.optim.SGD,
-    data: LabelledImages,
-    settings: TrainingSettings,
-    epoch: int,
-    key: tuple,
-    bar: tqdm,
+# %% ../../nbs/classifier/08_training.ipynb #d5af6670
+class Step:
+    """The training step of `objective`, for `settings.epochs` passes over `count` images."""
+
+    def __init__(self, objective: Objective, settings: TrainingSettings, count: int) -> None:
+        self.objective, self.settings = objective, settings
+        self.optimizer = make_optimizer(objective, settings)
+        self._long = settings.epochs * count >= 3e6 and find_spec("triton") is not None
+        self._replayed = Replayed(partial(_step, objective, self.optimizer))
+
+    def __call__(self, parallel: nn.Module, batch: tuple[Tensor, Tensor, Tensor], epoch: float) -> Tensor:
+        """The loss of `batch` by `parallel`, which is the objective as the processes share it."""
+        objective, factor, draws = self.objective, rate_factor(epoch, self.settings), batch[2]
+        if not (draws.is_cuda and parallel is objective and objective.replayable()):
+            return _step(parallel, self.optimizer, factor, *batch)
+        with compiling(self._long and len(draws) == self.settings.batch):
+            return self._replayed(objective.side, draws.new_full((), factor), *batch)
+
+
+def _step(
+    objective: nn.Module, optimizer: torch.optim.Optimizer, factor: float | Tensor, *batch: Tensor
 ) -> Tensor:
-    device, random = data.images.device, stream(*key, epoch)
-    batches = [rows.to(device) for rows in shuffled_batches(len(data), settings.batch, random)]
+    loss = backpropagate(objective, *batch)
+    descend(optimizer, factor)
+    return loss
+
+# %% ../../nbs/classifier/08_training.ipynb #1ff3e6b8
+def train_epoch(
+    step: Step, data: LabelledImages, epoch: int, key: tuple, advance: Callable[[int], object] = int
+) -> float:
+    """One pass over `data`, telling `advance` the size of each batch. Returns the mean loss."""
+    objective, settings, device = step.objective, step.settings, data.images.device
+    random = stream(*key, epoch)
+    batches = shuffled_batches(len(data), settings.batch, random)
+    batches = torch.cat(batches).to(device).split([len(rows) for rows in batches])
     draws = torch.rand(len(data), objective.draws, generator=random).to(device)
     total = torch.zeros((), device=device)
     objective.side = epoch_sides(objective.classifier.side, settings)[epoch]
     with data_parallel(objective.train()) as parallel, seeded(*key, epoch, rank()):
-        for step, rows in enumerate(batches):
-            total += backpropagate(parallel, data.largest(rows), data.labels[rows], draws[rows]) * len(rows)
-            descend(optimizer, epoch + step / len(batches), settings)
-            bar.update(len(rows))
-    return total / len(data)
+        for number, rows in enumerate(batches):
+            batch = data.largest(rows), data.labels[rows], draws[rows]
+            total += step(parallel, batch, epoch + number / len(batches)) * len(rows)
+            advance(len(rows))
+    return float(total) / len(data)
 
 # %% ../../nbs/classifier/08_training.ipynb #47fb139b
 def _checkpoint(objective: Objective, optimizer: torch.optim.SGD, notes: dict) -> Record:
@@ -158,7 +184,8 @@ def train(
         images=data,
         seed=key,
     )
-    optimizer = make_optimizer(objective, settings)
+    step = Step(objective, settings, len(data))
+    optimizer, last_saved = step.optimizer, -math.inf
     notes: dict = {"label": label, "losses": [], "seconds": 0.0}
     if saved := entry.load():
         _resume(objective, optimizer, saved)
@@ -174,15 +201,16 @@ def train(
     ) as bar:
         for epoch in range(done, settings.epochs):
             start = time.perf_counter()
-            loss = _train_epoch(objective, optimizer, data, settings, epoch, key, bar)
-            check_finite(
-                loss, objective, f"epoch {epoch + 1}", "training.rate" if kind == "base" else "update.rate"
-            )
-            notes["losses"].append(float(loss))
+            loss = train_epoch(step, data, epoch, key, bar.update)
+            setting = "training.rate" if kind == "base" else "update.rate"
+            check_finite(torch.tensor(loss, device=device), objective, f"epoch {epoch + 1}", setting)
+            notes["losses"].append(loss)
             notes["seconds"] += time.perf_counter() - start
-            bar.set_postfix(epoch=epoch + 1, loss=f"{float(loss):.3f}", refresh=False)
-            if rank() == 0:
+            bar.set_postfix(epoch=epoch + 1, loss=f"{loss:.3f}", refresh=False)
+            due = device.type != "cuda" or epoch + 1 == settings.epochs or start - last_saved > 30
+            if rank() == 0 and due:
                 entry.save(_checkpoint(objective, optimizer, notes))
-            on_epoch(epoch + 1, float(loss))
+                last_saved = start
+            on_epoch(epoch + 1, loss)
     objective.eval()
     return notes["losses"]
