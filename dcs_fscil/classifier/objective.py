@@ -16,7 +16,7 @@ from ..core.devices import mixed_precision
 from ..core.errors import UserError
 from ..core.graphs import fused
 from ..core.settings import TrainingSettings
-from ..data.augment import VIEW_DRAWS, training_view
+from ..data.augment import MIX_DRAWS, VIEW_DRAWS, kept_pixels, training_view
 
 # %% ../../nbs/classifier/07_objective.ipynb #09a9a291
 def features_by(backbone: nn.Module, classifier: Classifier, crops: Tensor) -> Tensor:
@@ -39,7 +39,12 @@ class Objective(nn.Module):
 
     def forward(self, images: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
         """The loss `[count]` of float `images`."""
-        return self.loss(self.features(self.view(images, draws)), labels)
+        view, settings = self.view(images, draws), self.settings
+        if not (settings.mixup or settings.cutmix):
+            return self.loss(self.features(view), labels)
+        kept = kept_pixels(draws[:, -MIX_DRAWS:], self.side, settings.mixup, settings.cutmix)
+        features = self.features(view.roll(1, 0).lerp(view, kept))
+        return self.loss(features, labels.roll(1)).lerp(self.loss(features, labels), kept.mean((1, 2, 3)))
 
     def replayable(self) -> bool:
         """Whether a recording of one step can stand for the next. A subclass must say so itself."""

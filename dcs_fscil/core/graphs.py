@@ -38,9 +38,14 @@ def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     return torch.compile(function, dynamic=False, options={"deterministic": True})
 
 
-def fused(function: Callable[..., Result], *arguments: Any) -> Result:
-    """`function(*arguments)`, by as few kernels as `compiling` allows."""
-    return (_compiled(function) if _compiling.get() else function)(*arguments)
+def fused(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """The result of `function`, by as few kernels as `compiling` allows."""
+    if not _compiling.get():
+        return function(*arguments, **options)
+    compiled = _compiled(function)
+    # A machine with no compiler gets a warning and the plain call.
+    with torch._dynamo.config.patch(suppress_errors=True, recompile_limit=64):
+        return compiled(*arguments, **options)
 
 # %% ../../nbs/core/16_graphs.ipynb #5d21c50f
 @cache

@@ -189,6 +189,10 @@ class TrainingSettings(Section):
     """Share of the steps over which the rate first rises from 0."""
     smoothing: Share = 0
     """Label smoothing."""
+    mixup: Share = 0
+    """Share of the images that cross-entropy sees blended with another."""
+    cutmix: Share = 0
+    """Share that get a square of another instead, as far as `mixup` leaves any."""
     holdout: NonNegativeInt = 0
     """Images per base class (a fifth at most) kept out of training. At 0, each arm decides."""
     objective: str | None = None

@@ -14,7 +14,7 @@ import torch
 
 from ..classifier.features import read_features
 from ..classifier.objective import Objective
-from ..classifier.training import Step, train_epoch
+from ..classifier.training import Step, full_epochs, train_epoch
 from ..core.cache import Cache
 from ..core.devices import prepare_process
 from ..core.processes import process_count, summed
@@ -51,13 +51,10 @@ def _training(objective: Objective, base: LabelledImages, device: torch.device) 
         data = replace(base[rows], labels=rows % 2, names=("a", "b"))
         train_epoch(step, data.to(device), settings.epochs - 1, (0,))
 
-    # A GPU reaches its pace only once the step has been recorded.
     batches = len(base) / min(settings.batch, len(base))
-    return (
-        settings.epochs
-        * batches
-        * seconds_each(work, 80 if device.type == "cuda" else 1, min(int(batches), 80), device)
-    )
+    first = 80 if device.type == "cuda" else 1  # a GPU reaches its pace only once the step has been recorded
+    each = seconds_each(work, first, min(int(batches), 80), device)
+    return full_epochs(objective.classifier.side, settings) * batches * each
 
 # %% ../../nbs/experiment/11_forecast.ipynb #f2f7d49b
 def _generation(config: Config, benchmark: Benchmark, source: DiffusionSource) -> float:

@@ -195,7 +195,7 @@ def test_the_loss_of_nc_fscil():
 
 def test_images_are_blended_and_cut_in_the_shares_that_were_asked_for():
     with seeded("masks"):
-        kept = nc_fscil.kept_pixels(4000, 16, 0.2, 0.5).flatten(1)
+        kept = nc_fscil.kept_pixels(torch.rand(4000, 5), 16, 0.2, 0.5).flatten(1)
     blended, cut = ((kept > 0) & (kept < 1)).all(1), (kept == 0).any(1)
     assert_close(torch.stack([blended, cut]).float().mean(1), torch.tensor([0.2, 0.5]), atol=0.03, rtol=0)
 
