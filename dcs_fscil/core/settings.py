@@ -431,6 +431,7 @@ ARMS = {
     "plus": "dcs_fscil.methods.plus:Plus",
     "plus-unguided": "dcs_fscil.methods.plus:PlusUnguided",
     "plus-nogen": "dcs_fscil.methods.plus:PlusNogen",
+    "plus-names": "dcs_fscil.methods.class_name:PlusNames",
 }
 
 

@@ -37,7 +37,7 @@ def later(tmp_path):
     return write_photos(tmp_path / "later", LATER[1:], count=3)
 
 
-@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm != "class-name"])
+@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm not in ("class-name", "plus-names")])
 def test_a_loaded_model_goes_on_exactly_as_the_original(tmp_path, base, later, arm):
     learner = tiny(arm).learn(base)
     learner.save(tmp_path / "model")

@@ -111,7 +111,7 @@ def test_the_base_session_tunes_everything_and_later_ones_the_head_and_last_stag
     assert not torch.equal(classifier.prototypes[:3], before["prototypes"])
 
 
-@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm != "class-name"])
+@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm not in ("class-name", "plus-names")])
 def test_every_arm_learns_on_a_savc_base_model(arm, shared, precision):
     config = tiny(SAVC, arms=[arm], training={"epochs": 6, "batch": 8, "holdout": 2})
     learner, _ = taught(config, folder=shared)
