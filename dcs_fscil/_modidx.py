@@ -148,8 +148,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                              'dcs_fscil.classifier.dinov2.is_plain_dinov2': ( 'classifier/dinov2.html#is_plain_dinov2',
                                                                                               'dcs_fscil/classifier/dinov2.py'),
                                              'dcs_fscil.classifier.dinov2.merge_tokens': ( 'classifier/dinov2.html#merge_tokens',
-                                                                                           'dcs_fscil/classifier/dinov2.py'),
-                                             'dcs_fscil.classifier.dinov2.round_tokens': ( 'classifier/dinov2.html#round_tokens',
                                                                                            'dcs_fscil/classifier/dinov2.py')},
             'dcs_fscil.classifier.fantasy': { 'dcs_fscil.classifier.fantasy.fantasise': ( 'classifier/fantasy.html#fantasise',
                                                                                           'dcs_fscil/classifier/fantasy.py'),

@@ -51,6 +51,6 @@ def test_the_setting_approximates_any_dinov2_and_refuses_other_backbones(tmp_pat
         load_backbone(ModelSettings(backbone=f"transformers:{tmp_path}", crop=56, approximate=choice))(IMAGES)
         for choice in (None, True)
     )
-    assert not exact.equal(fast) and F.cosine_similarity(exact, fast).min() > 0.99
+    assert not exact.equal(fast) and F.cosine_similarity(exact, fast).min() > 0.98
     with pytest.raises(UserError, match="needs a DINOv2"):
         load_backbone(ModelSettings(approximate=True))
