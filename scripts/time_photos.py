@@ -1,6 +1,6 @@
 """time_photos.py BIRDS100 OUT.json: time `learn` and `predict` beside a plain transformers loop.
 
-Run it on an idle machine, with the default backbone downloaded. It takes about four minutes on two cores.
+Run it on an idle machine, with the default backbone downloaded. It takes about seven minutes on two cores.
 """
 
 import json
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -71,10 +72,25 @@ def write_photos(birds: Path, home: Path) -> None:
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=92)
 
 
-def row(what: str, method: str, ours: list[float], plain: float | None = None, unit: str = "s") -> dict:
-    baseline = plain and {"name": "plain loop", "values": [round(plain, 2)]}
-    ours_series = {"name": "ours", "values": [round(value, 2) for value in ours]}
-    return {"what": what, "method": method, "unit": unit, "ours": ours_series, "baseline": baseline}
+def row(
+    what: str, method: str, ours: Iterable[float], plain: Iterable[float] | None = None, unit: str = "s"
+) -> dict:
+    def series(name: str, values: Iterable[float]) -> dict:
+        return {"name": name, "values": [round(float(value), 2) for value in values]}
+
+    sides = {"ours": series("ours", ours), "baseline": None if plain is None else series("plain loop", plain)}
+    return {"what": what, "method": method, "unit": unit} | sides
+
+
+def one_round(folder: Path, model: Path) -> list[float]:
+    """Seconds of the plain loop, whole and loaded; then of `predict` and `learn`, by command and loaded."""
+    with tempfile.TemporaryDirectory() as new_model:
+        return [
+            *timed(sys.executable, "-c", PLAIN_LOOP, folder),
+            *timed(COMMAND, "predict", model, folder),
+            *timed(COMMAND, "learn", new_model, folder),
+            *timed(sys.executable, "-c", FROM_PYTHON, folder, model)[1:],
+        ]
 
 
 def measure(home: Path) -> list[dict]:
@@ -82,16 +98,12 @@ def measure(home: Path) -> list[dict]:
     timed(COMMAND, "learn", model, home / "few")
     for kind, photos in {"small": "photos of 227 px", "large": "JPEGs of 12 megapixels"}.items():
         count = len(list((folder := home / kind).glob("*/*")))
-        whole, plain = timed(sys.executable, "-c", PLAIN_LOOP, folder)
-        _, *calls = timed(sys.executable, "-c", FROM_PYTHON, folder, model)
-        commands = {"predict": model, "learn": home / f"{kind}-model"}
-        for (name, its_model), seconds in zip(commands.items(), calls, strict=True):
+        whole, plain, *ours = np.array([one_round(folder, model) for _ in range(3)]).T
+        for name, command, call in zip(("predict", "learn"), ours[:2], ours[2:], strict=True):
             how = f"dcs-fscil {name} on {photos}. Start-up is included on both sides."
-            rows.append(
-                row(f"{name} {count} {kind} photos", how, timed(COMMAND, name, its_model, folder), whole)
-            )
+            rows.append(row(f"{name} {count} {kind} photos", how, command, whole))
             how = f"Learner.{name} on the same photos. Both models are already loaded."
-            rows.append(row("The same, from Python", how, [count / seconds], count / plain, "images/s"))
+            rows.append(row("The same, from Python", how, count / call, count / plain, "images/s"))
     one = min(home.glob("small/*/*"))
     for what, command in {"predict one photo": ("predict", model, one), "info": ("info", model)}.items():
         seconds = [timed(COMMAND, *command)[0] for _ in range(3)]

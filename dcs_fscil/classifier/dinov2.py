@@ -156,7 +156,7 @@ class FastDinov2(Dinov2):
         finally:
             torch.set_num_threads(threads)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _one_photo(self, positions: Tensor, image: Tensor) -> Tensor:
         x = self._tokens(image, positions)
         sizes, patches = torch.ones(x.shape[1]), x.shape[1] - 1
