@@ -118,7 +118,8 @@ class PlusNamesSettings(PlusMethodSettings, ClassNameSettings):
 class PlusNames(PlusNogen):
     """Our recipe with no generator, helped by the text embedding of each class's name."""
 
-    name, title, Settings = "plus-names", "Plus, with names", PlusNamesSettings
+    name, title = "plus-names", "Plus, with names"
+    Settings = PlusNamesSettings  # type: ignore[assignment]
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

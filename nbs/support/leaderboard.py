@@ -10,14 +10,17 @@ from IPython.display import Markdown, display
 from scipy.stats import binomtest
 
 from dcs_fscil import cli
+from dcs_fscil.core.settings import changed_settings, dotted
 from dcs_fscil.experiment.config import configure
 from dcs_fscil.report.formats import Table
-from dcs_fscil.report.metrics import PERCENT, average
+from dcs_fscil.report.metrics import PERCENT, average, paired_difference
 from dcs_fscil.report.published import published
 from dcs_fscil.report.results import Run
 from dcs_fscil.report.rows import CONTROL, Measure, by_benchmark, rows_of
 from dcs_fscil.report.schema import Setup
 from dcs_fscil.report.tables import last_accuracy, means, table_of
+
+from .pages import by_seed, mean_of
 
 
 def tested_runs(results: Path) -> list[Run]:
@@ -71,6 +74,21 @@ def quoted(dataset: str, pretrained: bool | None = None) -> Table:
         for row in sorted(rows, key=lambda row: -row.accuracy[-1])
     ]
     return Table("Quoted, and not measured here", records, styles={"Last": "g", "Average": "g"})
+
+
+def added_in_turn(folder: Path, names: Sequence[str]) -> Table:
+    """The runs `names` in `folder`, each with the settings that it changes and what that gains."""
+    runs = [Run.open(folder / name) for name in names]
+    records: list[dict] = []
+    for before, run in zip([runs[0], *runs], runs, strict=False):
+        settings = dotted(run.results.config)
+        changed = [f"{key}={settings[key]}" for key in changed_settings(before.results.config, settings)]
+        step = paired_difference(by_seed(run, "plus-nogen"), by_seed(before, "plus-nogen"))
+        accuracies = {arm: mean_of(run, arm) for arm in (CONTROL, "plus-nogen")}
+        records.append(
+            {"Added": ", ".join(changed) or "nothing", **accuracies, "Gain": step if changed else None}
+        )
+    return Table("Last-session accuracy (%)", records, ["Gain is that of plus-nogen over the row above."])
 
 
 def searched(path: Path) -> Markdown:
