@@ -1,6 +1,6 @@
 """time_photos.py BIRDS100 OUT.json: time `learn` and `predict` beside a plain transformers loop.
 
-Run it on an idle machine, with the default backbone downloaded. It takes about seven minutes on two cores.
+Run it on an idle machine. It takes about seven minutes on two cores.
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from huggingface_hub import snapshot_download
 from PIL import Image
 
 SMALL, LARGE = 200, 48
@@ -112,6 +113,8 @@ def measure(home: Path) -> list[dict]:
 
 
 if __name__ == "__main__":
+    # The plain loop needs the configuration files too, which `learn` does not fetch.
+    snapshot_download("facebook/dinov2-small", allow_patterns=["*.json", "*.safetensors"])
     with tempfile.TemporaryDirectory() as temporary:
         write_photos(Path(sys.argv[1]), Path(temporary))
         rows = measure(Path(temporary))
