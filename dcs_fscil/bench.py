@@ -105,7 +105,7 @@ def _rows(device: torch.device) -> Iterator[Row]:
     if device.type == "cuda":
         try:
             yield from sampling_rows("cifar100", configure("cifar100"))
-        except (UserError, torch.OutOfMemoryError):
+        except UserError, torch.OutOfMemoryError:
             print("Stable Diffusion does not fit in this GPU's free memory, and is not timed.")
 
 

@@ -109,7 +109,7 @@ class Methods(tuple):
     """A network's class and its bases, less their `__init__`: what that did is in the network's state."""
 
     @classmethod
-    def of(cls, network: nn.Module) -> "Methods":
+    def of(cls, network: nn.Module) -> Methods:
         return cls(type(network).__mro__)
 
 

@@ -92,7 +92,7 @@ def session_sizes(settings: DataSettings, root: Path | None = None) -> list[tupl
     else:
         try:
             train = record.open(root or Path("data"), "train").classes
-        except (UserError, OSError):
+        except UserError, OSError:
             if root:
                 raise
             return None

@@ -33,11 +33,11 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor | slice) -> "LabelledImages":
+    def __getitem__(self, rows: Tensor | slice) -> LabelledImages:
         large = self.large and (self.large[0], self.large[1][rows])
         return LabelledImages(self.images[rows], self.labels[rows], self.names, large)
 
-    def to(self, device: torch.device) -> "LabelledImages":
+    def to(self, device: torch.device) -> LabelledImages:
         """The images and labels on `device`. Large copies stay where they are."""
         return replace(self, images=self.images.to(device), labels=self.labels.to(device))
 

@@ -66,7 +66,7 @@ def flow_schedule(sigmas: Tensor) -> Schedule:
     return Schedule(1 - sigmas, sigmas)
 
 # %% ../../nbs/diffusion/01_generator.ipynb #cd25d2b7
-def ddim_schedule(scheduler: "DDIMScheduler", timesteps: Tensor) -> Schedule:
+def ddim_schedule(scheduler: DDIMScheduler, timesteps: Tensor) -> Schedule:
     """The levels of a DDPM at falling `timesteps`, then the scheduler's final level."""
     config = scheduler.config
     if config.thresholding:

@@ -48,14 +48,14 @@ class Particles:
     gradient: Tensor
     terms: dict[str, Tensor]
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Particles":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Particles:
         """These particles with the same `change` made to every tensor."""
         terms = {name: change(term) for name, term in self.terms.items()}
         return Particles(
             change(self.x), change(self.clean), change(self.images), change(self.gradient), terms
         )
 
-    def copies_of(self, parents: Tensor) -> "Particles":
+    def copies_of(self, parents: Tensor) -> Particles:
         """For tensors `[classes, particles, ...]`: the particles that resampling chose."""
         classes = torch.arange(len(parents))[:, None]
         return self.map(lambda tensor: tensor[classes, parents])

@@ -88,7 +88,7 @@ def _in_sessions(photos: Identified, most: int) -> list[Identified]:
 class Unlabelled(BadFiles):
     """Photos that could not be read. `table` has the labels of all others."""
 
-    def __init__(self, problems: Sequence[str], table: "pd.DataFrame | None" = None) -> None:
+    def __init__(self, problems: Sequence[str], table: pd.DataFrame | None = None) -> None:
         super().__init__(problems)
         self.table = table
 
@@ -175,7 +175,7 @@ class Learner(SessionLearner):
                 best, *rest = chain.from_iterable(ranked)
                 yield [describe(photos[position], position), best if passed[row] else "", *rest]
 
-    def predict(self, photos: Any, top: int = 1, unknown: bool = False) -> "pd.DataFrame":
+    def predict(self, photos: Any, top: int = 1, unknown: bool = False) -> pd.DataFrame:
         """The `path`, `label` and `score` of each photo in files, folders, PIL images or arrays."""
         import pandas as pd  # the command does without it, and starts sooner
 

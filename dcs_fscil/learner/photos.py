@@ -95,7 +95,7 @@ def _file_hash(photo: Photo) -> str:
     try:
         with photo.open("rb") as file:  # type: ignore[union-attr]
             return hashlib.file_digest(file, "sha256").hexdigest()[:20]
-    except (AttributeError, OSError):  # it is in memory, or decoding will say what is wrong
+    except AttributeError, OSError:  # it is in memory, or decoding will say what is wrong
         return ""
 
 # %% ../../nbs/learner/03_photos.ipynb #acdc12d9

@@ -51,13 +51,13 @@ class Row:
         values = list(self.by_seed(measure).values())
         return estimate(values, limits) if values else None
 
-    def minus(self, other: "Row | None", measure: Measure) -> Estimate | None:
+    def minus(self, other: Row | None, measure: Measure) -> Estimate | None:
         """The paired difference to `other`, if they have a seed in common."""
         if other is None or other is self or not self.by_seed(measure).keys() & other.by_seed(measure).keys():
             return None
         return paired_difference(self.by_seed(measure), other.by_seed(measure))
 
-    def control(self, rows: Sequence["Row"]) -> "Row | None":
+    def control(self, rows: Sequence[Row]) -> Row | None:
         """The row of the control that has the same settings."""
         return next((row for row in rows if (row.arm, row.group) == (CONTROL, self.group)), None)
 

@@ -28,17 +28,17 @@ class KernelSums:
     consistency: Tensor
 
     @classmethod
-    def empty(cls, prototype: Tensor) -> "KernelSums":
+    def empty(cls, prototype: Tensor) -> KernelSums:
         rows, width = prototype.shape
         zeros = prototype.new_zeros(rows)
         return cls(prototype, prototype.new_empty(rows, 0, width), zeros, zeros)
 
-    def __getitem__(self, rows: Tensor) -> "KernelSums":
+    def __getitem__(self, rows: Tensor) -> KernelSums:
         return KernelSums(
             self.prototype[rows], self.members[rows], self.diversity[rows], self.consistency[rows]
         )
 
-    def with_added(self, z: Tensor, kernel: Kernel) -> "KernelSums":
+    def with_added(self, z: Tensor, kernel: Kernel) -> KernelSums:
         """The sums once each row's feature in `z` has joined its set (Eq. 23 and 24)."""
         diversity = self.diversity + kernel(z, z) + 2 * kernel(z[:, None], self.members).sum(1)
         consistency = self.consistency + kernel(z, self.prototype)
@@ -54,13 +54,13 @@ class Moments:
     squares: Tensor
 
     @classmethod
-    def empty(cls, like: Tensor) -> "Moments":
+    def empty(cls, like: Tensor) -> Moments:
         return cls(0, torch.zeros_like(like), torch.zeros_like(like))
 
-    def __getitem__(self, rows: Tensor) -> "Moments":
+    def __getitem__(self, rows: Tensor) -> Moments:
         return Moments(self.count, self.mean[rows], self.squares[rows])
 
-    def with_added(self, z: Tensor) -> "Moments":
+    def with_added(self, z: Tensor) -> Moments:
         """The moments once each row's feature in `z` has joined its set."""
         mean, delta, weight = merge_means(self.count, self.mean, 1, z)
         return Moments(self.count + 1, mean, self.squares + weight * delta.square())

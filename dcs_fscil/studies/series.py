@@ -28,7 +28,7 @@ class Variant:
     arm: str
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def changed(self, settings: Mapping[str, Any]) -> "Variant":
+    def changed(self, settings: Mapping[str, Any]) -> Variant:
         """The same arm with further `settings`."""
         return Variant(self.arm, {**self.settings, **settings})
 
