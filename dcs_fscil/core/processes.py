@@ -131,7 +131,7 @@ def data_parallel(model: nn.Module) -> Iterator[nn.Module]:
         norm.forward = synchronised if norm.running_mean.is_cuda else partial(_global_batch_norm, norm)
     try:
         yield DistributedDataParallel(
-            model, broadcast_buffers=False, init_sync=False, find_unused_parameters=True
+            model, forward_sync_buffers=False, init_sync=False, find_unused_parameters=True
         )
     finally:
         for norm in norms:

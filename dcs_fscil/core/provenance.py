@@ -221,6 +221,7 @@ def _members(kind: type, but: str = "") -> dict[str, Any]:
         name: member
         for name, member in sorted(vars(kind).items())
         if name != but and (isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")))
+        if not name.startswith("__annotate")  # Python's own, which captures the whole namespace
     }
     if hasattr(members.get("step"), "hooked"):  # PyTorch wraps it when an optimiser is first built
         members["step"] = members["step"].__wrapped__
