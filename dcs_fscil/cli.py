@@ -181,7 +181,9 @@ def _experiment_options() -> argparse.ArgumentParser:
 
 # %% ../nbs/cli.ipynb #d121c51e
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dcs-fscil", description="Few-shot class-incremental learning.")
+    parser = argparse.ArgumentParser(
+        prog="dcs-fscil", description="Few-shot class-incremental learning.", suggest_on_error=True
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     settings, experiment, model = _setting_options(), _experiment_options(), _model_options()
 

@@ -67,7 +67,7 @@ def cache_first[Loaded](name: str, load: Callable[[], Loaded]) -> Loaded:
     """What `load` gives for the model `name`, using the network only if the hub's cache will not do."""
     was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
-        with suppress(OSError, SafetensorError, JSONDecodeError):
+        with suppress(Exception):  # a file that is not cached yet can show as an error of any kind
             return load()
     finally:
         constants.HF_HUB_OFFLINE = was_offline

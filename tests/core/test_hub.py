@@ -1,8 +1,9 @@
 import pytest
 from fake_hub import fake_hub, refusing, serving, unreachable
+from huggingface_hub import constants
 
 from dcs_fscil.core.errors import UserError
-from dcs_fscil.core.hub import check_model, model_errors
+from dcs_fscil.core.hub import cache_first, check_model, model_errors
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,14 @@ def test_the_reason_is_found_beneath_a_library_s_own_error(tmp_path, library):
 def test_a_bug_is_not_passed_off_as_the_user_s():
     with pytest.raises(ZeroDivisionError), model_errors("some/model"):
         _ = 1 / 0
+
+
+@pytest.mark.parametrize("fault", [OSError, ValueError, TypeError])
+def test_a_partly_cached_model_is_completed_whatever_its_loader_raises(fault, monkeypatch):
+    def load():
+        if constants.HF_HUB_OFFLINE:
+            raise fault("the vocabulary is missing")
+        return "whole"
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert cache_first("some/model", load) == "whole"
