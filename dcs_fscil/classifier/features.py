@@ -20,13 +20,25 @@ from ..data.protocol import pixel_hash
 
 # %% ../../nbs/classifier/13_features.ipynb #389c3d87
 def _stage_means(
-    classifier: Classifier, images: Tensor, depth: int, grid: int, mirrored: bool
+    classifier: Classifier, images: Tensor, grids: tuple[int, ...], mirrored: bool, zoom: float
 ) -> dict[str, Tensor]:
+    def last_stages(crops: Tensor) -> list[Tensor]:
+        x = classifier.inputs(crops)
+        outputs = [x := stage(x) for stage in classifier.backbone.stages]
+        return [output.float() for output in outputs[-len(grids) :]]
+
     def read(batch: Tensor) -> tuple[Tensor, ...]:
-        x, outputs = classifier.inputs(classifier.centre(batch.flip(3) if mirrored else batch)), []
-        for stage in classifier.backbone.stages:
-            outputs.append(x := stage(x))
-        cells = (F.adaptive_avg_pool2d(x.float(), min(grid, x.shape[-1])) for x in outputs[-depth:])
+        crops = classifier.centre(batch.flip(3) if mirrored else batch)
+        cells = [
+            F.adaptive_avg_pool2d(x, min(grid, x.shape[-1]))
+            for x, grid in zip(last_stages(crops), grids, strict=True)
+        ]
+        if zoom > 1:
+            enlarged = last_stages(F.interpolate(crops, round(zoom * classifier.side), mode="bicubic"))
+            cells = [
+                (means + F.adaptive_avg_pool2d(x, means.shape[-1])) / 2
+                for means, x in zip(cells, enlarged, strict=True)
+            ]
         return tuple(classifier.by_image(means.flatten(1)).half() for means in cells)
 
     return {str(number): means for number, means in enumerate(classifier.map(read, images))}
@@ -39,9 +51,16 @@ def read_features(
     depth: int = 1,
     grid: int = 1,
     mirrored: bool = False,
+    early_grid: int | None = None,
+    zoom: float = 1,
 ) -> list[Tensor]:
-    """For each of the last `depth` stages, its means `[count, views, -1]` over `grid` by `grid` cells."""
-    backbone, options = classifier.backbone, (min(depth, len(classifier.backbone.stages)), grid, mirrored)
+    """For each of the last `depth` stages, its means `[count, views, -1]` over `grid` by `grid` cells.
+
+    `early_grid` replaces `grid` in all of these stages but the last.
+    """
+    backbone = classifier.backbone
+    grids = (early_grid or grid,) * (min(depth, len(backbone.stages)) - 1) + (grid,)
+    options = grids, mirrored, float(zoom)
     code, statistics = (_stage_means, Methods.of(classifier)), (classifier.mean, classifier.std)
     cache = cache.given(
         code=code, model=classifier.settings, backbone=(backbone, statistics), options=options
@@ -52,4 +71,4 @@ def read_features(
         entry = cache.entry("features", label, images=chunk)
         with first_process_first():
             chunks.append(entry.once(partial(_stage_means, classifier, chunk, *options)))
-    return [torch.cat([chunk[str(number)] for chunk in chunks]) for number in range(options[0])]
+    return [torch.cat([chunk[str(number)] for chunk in chunks]) for number in range(len(grids))]

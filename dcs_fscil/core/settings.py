@@ -343,6 +343,10 @@ class PlusSettings(Section):
     """How many of the backbone's last stages give features."""
     grid: PositiveInt = 1
     """Average each stage over this many cells a side. Over 1 suits aligned images, such as digits."""
+    early_grid: PositiveInt | None = None
+    """The same for all of those stages but the last. None: as `grid`."""
+    zoom: Annotated[float, Field(ge=1, le=4)] = 1
+    """Over 1: average the features with those of the image enlarged this many times."""
     power: PositiveFloat = 0.5
     """Raise activations to this power."""
     mirror: bool = True

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..classifier.features import read_features
 from ..core.cosine import unit
+from ..core.errors import UserError
 from ..core.settings import CountSettings, PlusSettings, RewardSettings
 from ..data.protocol import LabelledImages
 from ..diffusion.drawing import Samples
@@ -52,6 +53,8 @@ class Plus(Method):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if self.settings.zoom > 1 and self.classifier.backbone.frozen:
+            raise UserError("plus.zoom is not for a frozen backbone. Raise model.input_size instead.")
         self.memory = FeatureMemory(self.settings.kept)
         self.pool_classes, self.pool_sources = torch.zeros(0).long(), torch.zeros(0).long()
         self.pool_features, self.pool_others = torch.zeros(0), torch.zeros(0)
@@ -120,10 +123,19 @@ class Plus(Method):
 def base_features(plus: Plus, images: Tensor) -> Tensor:
     """The base network's features `[count, views, width]` of byte images, in half precision."""
     settings = plus.settings
-    stages = read_features(plus.classifier, images, plus.cache, settings.stages, settings.grid)
+    layout = settings.stages, settings.grid
+    read = partial(
+        read_features,
+        plus.classifier,
+        images,
+        plus.cache,
+        *layout,
+        early_grid=settings.early_grid,
+        zoom=settings.zoom,
+    )
+    stages = read()
     if settings.mirror:
-        mirrored = read_features(plus.classifier, images, plus.cache, settings.stages, settings.grid, True)
-        stages = [a / 2 + b / 2 for a, b in zip(stages, mirrored, strict=True)]
+        stages = [a / 2 + b / 2 for a, b in zip(stages, read(mirrored=True), strict=True)]
     chunks = zip(*(stage.split(4096) for stage in stages), strict=True)
     return torch.cat([join(list(chunk), settings.power).half() for chunk in chunks])
 

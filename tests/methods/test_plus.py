@@ -291,3 +291,9 @@ def test_the_state_holds_no_real_image(shared):
     learner, drawn = taught(tiny(PLUS), SESSIONS, shared)
     (images,) = (tensor for tensor in weights(learner.method).values() if tensor.shape[1:] == SHAPE)
     assert torch.equal(images, torch.cat([each.images for made in drawn for each in made]))
+
+
+def test_a_frozen_backbone_is_not_zoomed():
+    config = tiny(arms=["plus-nogen"], model={"backbone": "rival_parts:frozen"}, plus={"zoom": 1.25})
+    with pytest.raises(UserError, match="plus.zoom is not for a frozen backbone"):
+        taught(config)
