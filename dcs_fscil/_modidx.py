@@ -330,6 +330,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'dcs_fscil.cli._run': ('cli.html#_run', 'dcs_fscil/cli.py'),
                                'dcs_fscil.cli._setting_options': ('cli.html#_setting_options', 'dcs_fscil/cli.py'),
                                'dcs_fscil.cli._settings': ('cli.html#_settings', 'dcs_fscil/cli.py'),
+                               'dcs_fscil.cli._skip_last_collection': ('cli.html#_skip_last_collection', 'dcs_fscil/cli.py'),
                                'dcs_fscil.cli._sweep': ('cli.html#_sweep', 'dcs_fscil/cli.py'),
                                'dcs_fscil.cli.main': ('cli.html#main', 'dcs_fscil/cli.py')},
             'dcs_fscil.core.cache': { 'dcs_fscil.core.cache.Cache': ('core/cache.html#cache', 'dcs_fscil/core/cache.py'),

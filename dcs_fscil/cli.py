@@ -243,12 +243,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 # %% ../nbs/cli.ipynb #ebba149e
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list its uncollected objects as leaks
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
     if arguments is None:  # collecting garbage among PyTorch's objects would slow both start-up and exit
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
     sys.path.append("")  # a user's plug-in may lie in the working folder
     if isinstance(sys.stdout, io.TextIOWrapper):  # any name, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
