@@ -261,6 +261,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'dcs_fscil/classifier/pretrained.py'),
                                                  'dcs_fscil.classifier.pretrained.timm_model': ( 'classifier/pretrained.html#timm_model',
                                                                                                  'dcs_fscil/classifier/pretrained.py')},
+            'dcs_fscil.classifier.resampling': { 'dcs_fscil.classifier.resampling.lanczos': ( 'classifier/resampling.html#lanczos',
+                                                                                              'dcs_fscil/classifier/resampling.py')},
             'dcs_fscil.classifier.separation': { 'dcs_fscil.classifier.separation.class_means': ( 'classifier/separation.html#class_means',
                                                                                                   'dcs_fscil/classifier/separation.py'),
                                                  'dcs_fscil.classifier.separation.inter_class_distances': ( 'classifier/separation.html#inter_class_distances',

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from .backbones import Backbone
 from .fantasy import FANTASIES, fantasise
 from .loading import load_backbone
+from .resampling import lanczos
 from ..core.cosine import unit
 from ..core.devices import mixed_precision
 from ..core.settings import ModelSettings
@@ -58,6 +59,8 @@ class Classifier(nn.Module):
         side, size = self.settings.crop, self.settings.input_size
         start = (images.shape[-1] - side) // 2
         crops = images[..., start : start + side, start : start + side]
+        if size and self.settings.resampling == "lanczos":
+            return lanczos(crops, size)
         return F.interpolate(crops, size, mode="bicubic", antialias=size < side) if size else crops
 
     def by_image(self, rows: Tensor) -> Tensor:

@@ -108,6 +108,8 @@ class ModelSettings(Section):
     """Side of the central square that is classified."""
     input_size: PositiveInt | None = None
     """Resize the square to this side first, as a pretrained backbone may need."""
+    resampling: Literal["bicubic", "lanczos"] = "bicubic"
+    """The filter for that. DINOv2 recognises tiny images better when `lanczos` has enlarged them."""
     approximate: bool | None = None
     """Run a DINOv2 approximately, twice as fast, on x86 CPUs. None: only `learn`'s default backbone."""
     mean: tuple[float, ...] = (0.5071, 0.4867, 0.4408)
