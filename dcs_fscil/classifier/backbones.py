@@ -27,6 +27,7 @@ class Backbone(nn.Module):
     """From normalised images to `width` features each."""
 
     frozen = False
+    image_per_thread = False  # whether each of the CPU's threads takes whole images
 
     def __init__(self, stages: Sequence[nn.Module], width: int) -> None:
         super().__init__()

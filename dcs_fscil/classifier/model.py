@@ -85,6 +85,8 @@ class Classifier(nn.Module):
         """Whatever `read` makes of float images, for any number of byte images; on the CPU."""
         self.eval()
         batch = max(1, min(256, 2**19 // self.side**2) // self.views)
+        if self.backbone.image_per_thread and self.device.type == "cpu":  # so that no thread is left idle
+            batch *= torch.get_num_threads()
         outputs = []
         for chunk in tqdm(images.split(batch), "features", leave=False, delay=2, disable=len(images) <= 32):
             with mixed_precision(self.device):

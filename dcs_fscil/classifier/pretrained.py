@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from .backbones import Backbone
-from .dinov2 import PLAIN, Dinov2, FastDinov2, is_plain_dinov2
+from .dinov2 import PLAIN, Dinov2, FastDinov2, has_integer_kernels, is_plain_dinov2
 from ..core.errors import UserError
 from ..core.hub import cache_first, check_model, model_errors
 
@@ -70,6 +70,7 @@ class FrozenBackbone(Backbone):
         stage = Pooled(model, architecture).eval().requires_grad_(False)
         super().__init__([stage], width or stage(torch.zeros(1, 3, size, size)).shape[1])
         self.architecture, self.statistics = architecture, (architecture.mean, architecture.std)
+        self.image_per_thread = architecture.approximate and has_integer_kernels()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -9,6 +9,7 @@ import transformers
 
 from dcs_fscil.classifier.dinov2 import Dinov2, FastDinov2, has_integer_kernels
 from dcs_fscil.classifier.loading import load_backbone
+from dcs_fscil.classifier.model import Classifier
 from dcs_fscil.core.errors import UserError
 from dcs_fscil.core.randomness import seeded, stream
 from dcs_fscil.core.settings import ModelSettings
@@ -42,15 +43,30 @@ def test_a_feature_depends_on_neither_batch_nor_threads_and_survives_pickling(ne
     assert torch.equal(pickle.loads(pickle.dumps(fast))(IMAGES), alone)
 
 
-def test_the_setting_approximates_any_dinov2_and_refuses_other_backbones(tmp_path):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dinov2")
     config = transformers.Dinov2Config(hidden_size=64, num_attention_heads=2, image_size=56)
     with seeded("tiny"):
-        transformers.Dinov2Model(config).save_pretrained(tmp_path)
-    transformers.BitImageProcessor().save_pretrained(tmp_path)
+        transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor().save_pretrained(folder)
+    return f"transformers:{folder}"
+
+
+def test_the_setting_approximates_any_dinov2_and_refuses_other_backbones(saved):
     exact, fast = (
-        load_backbone(ModelSettings(backbone=f"transformers:{tmp_path}", crop=56, approximate=choice))(IMAGES)
+        load_backbone(ModelSettings(backbone=saved, crop=56, approximate=choice))(IMAGES)
         for choice in (None, True)
     )
     assert not exact.equal(fast) and F.cosine_similarity(exact, fast).min() > 0.98
     with pytest.raises(UserError, match="needs a DINOv2"):
         load_backbone(ModelSettings(approximate=True))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_a_full_batch_gives_every_thread_as_many_images(saved, threads, monkeypatch):
+    classifier = Classifier(ModelSettings(backbone=saved, input_size=266, approximate=True))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    images = torch.zeros(500, 3, 32, 32, dtype=torch.uint8)
+    (sizes,) = classifier.map(lambda batch: (torch.tensor([len(batch)]),), images)
+    assert sizes.sum() == 500 and sizes[0] % threads == 0
