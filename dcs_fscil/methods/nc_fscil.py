@@ -129,9 +129,9 @@ class NcFscil(NearestMean):
 
     def learn(self, session: Session) -> None:
         settings, known = self.settings, len(self.counts)
-        self.add_means(session)
+        added = self.add_means(session)
         if session.index or not self.objective.trained:
-            features = torch.cat([self.prototypes[:known], self.features(session.data.images)])
+            features = torch.cat([self.prototypes[:known], added])
             labels = torch.cat([torch.arange(known), session.labelled.labels])
             steps = (settings.base_steps, *settings.steps)[min(session.index, len(settings.steps))]
             options = (settings.weight, settings.rate, steps, stream(self.seed, "tuning", session.index))

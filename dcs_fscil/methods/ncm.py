@@ -34,10 +34,12 @@ class NearestMean(Method):
     def fit(self, encoded: Tensor, labels: Tensor, pools: Mapping[int, Pool]) -> None:
         self._merge(encoded, labels, known=0, classes=int(labels.max()) + 1)
 
-    def add_means(self, session: Session) -> None:
-        """Merge the session's images into their classes. The base session starts afresh."""
-        real, known = session.labelled, len(self.counts) if session.index else 0
-        self._merge(self.features(real.images), real.labels, known, len(session.names))
+    def add_means(self, session: Session) -> Tensor:
+        """Merge the session's images into their classes, and return their features."""
+        real = session.labelled
+        known = len(self.counts) if session.index else 0  # the base session starts afresh
+        self._merge(features := self.features(real.images), real.labels, known, len(session.names))
+        return features
 
     def _merge(self, features: Tensor, labels: Tensor, known: int, classes: int) -> None:
         old = (self.prototypes, self.squares, self.counts)

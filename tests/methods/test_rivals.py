@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 from toys import SESSIONS, in_float32, moved, photos, taught, tiny, weights
 
+from dcs_fscil.classifier.features import read_features
 from dcs_fscil.core.errors import UserError
 from dcs_fscil.core.randomness import seeded, stream
 from dcs_fscil.core.settings import FecamSettings
@@ -267,3 +268,12 @@ def test_a_name_with_a_hyphen_finds_its_section(arm):
     assert arm_of(config, arm).settings.steps == (7, 8)
     with pytest.raises(UserError, match="nc_fscil.steps"):
         configure("digits", None, {"arms": arm, "nc-fscil.steps": "7"})
+
+
+@pytest.mark.parametrize("arm", [arm for arm in RIVALS if arm != "fact"])
+def test_a_frozen_backbone_reads_each_image_once(arm):
+    learner = Learner(tiny(FROZEN, {"arms": [arm]}))
+    with patch("dcs_fscil.methods.interface.read_features", wraps=read_features) as read:
+        for data in SESSIONS:
+            learner.learn_session(data)
+    assert sum(len(call.args[1]) for call in read.call_args_list) == sum(map(len, SESSIONS))
