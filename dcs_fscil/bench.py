@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from .classifier.training import train
-from .core.cache import Cache
+from .classifier.training import Step, train_epoch
 from .core.devices import pick_device, prepare_process
 from .core.errors import UserError
 from .core.files import write_atomically
@@ -60,15 +59,11 @@ def training_row(preset: str, config: Config, batches: int) -> Row:
     """Base training, on a few batches."""
     arm, data = arm_of(config, config.arms[0]), _noise(config, batches * config.training.batch)
     objective = arm.new_objective(config.model, CLASSES, 0, pick_device(config.device))
-    one_epoch, sizes = arm.training.model_copy(update={"epochs": 1}), session_sizes(config.data)
+    sizes = session_sizes(config.data)
     assert sizes
+    step, data = Step(objective, arm.training, sizes[0][1]), data.to(objective.classifier.device)
     in_a_run = sizes[0][1] * config.training.epochs
-    return _row(
-        f"Base training, {preset}",
-        lambda: train(objective, data, (0,), Cache(), settings=one_epoch),
-        len(data),
-        in_a_run,
-    )
+    return _row(f"Base training, {preset}", lambda: train_epoch(step, data, 0, (0,)), len(data), in_a_run)
 
 # %% ../nbs/bench.ipynb #2ad56653
 def sampling_rows(preset: str, config: Config) -> Iterator[Row]:
@@ -100,7 +95,7 @@ def sampling_rows(preset: str, config: Config) -> Iterator[Row]:
 # %% ../nbs/bench.ipynb #562a49da
 def _rows(device: torch.device) -> Iterator[Row]:
     for preset in ("cifar100-cpu", "cifar100", "savc-cifar100"):
-        yield training_row(preset, configure(preset), batches=1 if device.type == "cpu" else 50)
+        yield training_row(preset, configure(preset), batches=1 if device.type == "cpu" else 100)
     yield from sampling_rows("cifar100-cpu", configure("cifar100-cpu"))
     if device.type == "cuda":
         try:

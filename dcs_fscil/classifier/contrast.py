@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbones import Backbone
+from .backbones import BACKBONES, Backbone
 from .crops import CROP_DRAWS, Views, contrast_views
 from .fantasy import virtual_labels
 from .model import Classifier
-from .objective import Objective
+from .objective import Objective, features_by
 from ..core.devices import mixed_precision
 from ..core.errors import UserError
+from ..core.graphs import fused, own_stream, summed_here
 from ..core.processes import gathered
 from ..core.settings import ContrastSettings, TrainingSettings
 from ..data.augment import VIEW_DRAWS
@@ -38,12 +39,16 @@ def contrastive_loss(
     """The loss of each unit query `[crops, count, size]`, whose own `keys` are `[count, size]`."""
     queries = queries / temperature
     # A finite mask keeps the gradient finite when a query has no negatives.
-    mask = (labels[:, None] == queue_labels).to(queries.dtype).mul_(-1e4)
-    negatives = (queries @ queue.T).add_(mask).logsumexp(-1, keepdim=True)
-    rows, real = _entries_of_class(labels, queue_labels)
-    positives = torch.einsum("cnd,npd->cnp", queries, torch.cat([keys[:, None], queue[rows]], 1))
-    real = F.pad(real, (1, 0), value=True)
-    return (F.softplus(negatives - positives) * real).sum(-1) / real.sum(-1)
+    real = labels[:, None] == queue_labels
+    if queries.is_cpu:
+        negatives = (queries @ queue.T).add_(real.to(queries.dtype).mul_(-1e4))
+        rows, real = _entries_of_class(labels, queue_labels)
+        positives = torch.einsum("cnd,npd->cnp", queries, queue[rows])
+    else:
+        negatives = (positives := queries @ queue.T) - 1e4 * real
+    total = negatives.logsumexp(-1)
+    own, queued = F.softplus(total - (queries * keys).sum(-1)), F.softplus(total[..., None] - positives)
+    return (own + (queued * real).sum(-1)) / (1 + real.sum(-1))
 
 # %% ../../nbs/classifier/10_contrast.ipynb #4f4b0cd5
 class Contrast(nn.Module):
@@ -70,22 +75,29 @@ class Contrast(nn.Module):
 
     def enqueue(self, keys: Tensor, labels: Tensor) -> None:
         """Add keys, and let the oldest go."""
-        self.queue = torch.cat([self.queue, keys])[-self.settings.queue :]
-        self.queue_labels = torch.cat([self.queue_labels, labels])[-self.settings.queue :]
+        for name, new in {"queue": keys, "queue_labels": labels}.items():
+            held = self.get_buffer(name)
+            joined = torch.cat([held, new])[-self.settings.queue :]
+            setattr(self, name, held.copy_(joined) if len(held) == len(joined) else joined)
 
     def forward(self, classifier: Classifier, views: Views, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted global and local loss for each virtual label, and the keys."""
 
-        def project(encoder: nn.Module, crops: Tensor) -> Tensor:
-            with mixed_precision(classifier.device):
-                return F.normalize(encoder(classifier.inputs(crops)).float(), dim=1)
+        def project(name: str, backbone: nn.Module, projector: nn.Module, crops: Tensor) -> Tensor:
+            with own_stream(name, crops), mixed_precision(classifier.device):
+                features = fused(features_by, backbone, classifier, crops)
+                return F.normalize(projector(features).float(), dim=1)
 
-        settings, encoder = self.settings, nn.Sequential(classifier.backbone, self.projector)
-        keys, queries = project(self.key_encoder, views.key), project(encoder, views.query)[None]
+        settings, encoder = self.settings, (classifier.backbone, self.projector)
+        keys = project("key", self.key_encoder[0], self.key_encoder[1], views.key)
+        queries = project("query", *encoder, views.query)[None]
         if views.small is not None:
-            small = project(encoder, views.small).unflatten(0, (-1, settings.small_crops, classifier.views))
+            small = project("small", *encoder, views.small)
+            small = small.unflatten(0, (-1, settings.small_crops, classifier.views))
             queries = torch.cat([queries, small.transpose(0, 1).flatten(1, 2)])
-        losses = contrastive_loss(queries, keys, labels, self.queue, self.queue_labels, settings.temperature)
+        # Copies, since the queue moves on before the backward pass reads it.
+        queue = self.queue.clone(), self.queue_labels.clone()
+        losses = fused(contrastive_loss, queries, keys, labels, *queue, settings.temperature)
         local = losses[1:].sum(0) / settings.small_crops
         return settings.global_weight * losses[0] + settings.local_weight * local, keys
 
@@ -108,11 +120,17 @@ class ContrastiveObjective(Objective):
             self.remember(gathered(keys), gathered(labels))
         return losses
 
+    def replayable(self) -> bool:
+        full = len(self.contrast.queue) == self.settings.contrast.queue
+        return full and type(self) is ContrastiveObjective and self.classifier.settings.backbone in BACKBONES
+
     def losses_and_keys(self, images: Tensor, labels: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's loss, and its keys `[count, views, size]`."""
-        classifier, entropy = self.classifier, super().forward(images, labels, draws)
+        classifier = self.classifier
+        with summed_here(self.parameters()), own_stream("entropy", images, labels, draws):
+            entropy = super().forward(images, labels, draws)
         self.contrast.follow(classifier.backbone)
-        views = contrast_views(images, draws[:, VIEW_DRAWS:], self.settings.contrast, self.side)
+        views = fused(contrast_views, images, draws[:, VIEW_DRAWS:], self.settings.contrast, self.side)
         losses, keys = self.contrast(classifier, views, virtual_labels(labels, classifier.views))
         return entropy + classifier.by_image(losses).mean(1), classifier.by_image(keys)
 

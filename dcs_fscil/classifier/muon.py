@@ -9,6 +9,8 @@ __all__ = ['orthogonalise', 'MuonSgd']
 import torch
 from torch import Tensor
 
+from ..core.devices import fast_dtype
+
 # %% ../../nbs/classifier/15_muon.ipynb #674c8699
 def orthogonalise(matrix: Tensor, steps: int = 3) -> Tensor:
     """`matrix`, with its singular values moved towards 1."""
@@ -36,10 +38,11 @@ class MuonSgd(torch.optim.SGD):
                     filters.grad = None  # so that SGD passes over them
         super().step()
 
-    def _turn(self, filters: Tensor, gradient: Tensor, rate: float) -> None:
+    def _turn(self, filters: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
         momentum = self.state[filters].setdefault("momentum_buffer", torch.zeros_like(filters))
         momentum.mul_(self.MOMENTUM).add_(gradient)
-        direction = orthogonalise((gradient + self.MOMENTUM * momentum).flatten(1))
+        ahead = gradient.add(momentum, alpha=self.MOMENTUM).flatten(1)
+        direction = orthogonalise(ahead.to(fast_dtype(filters.device))).to(filters.dtype)
         norm = filters.norm()
         filters -= rate * norm / min(direction.shape) ** 0.5 * direction.view(filters.shape)
         filters *= norm / filters.norm().clamp(min=1e-12)

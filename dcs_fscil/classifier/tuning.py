@@ -13,7 +13,7 @@ from torch import Tensor
 from .backbones import pool
 from .fantasy import virtual_labels
 from .model import Classifier
-from .training import check_finite, descend, make_sgd, shuffled_batches
+from .training import check_finite, descend, make_sgd, rate_factor, shuffled_batches
 from ..core.devices import mixed_precision
 from ..core.settings import TrainingSettings
 from ..data.protocol import LabelledImages
@@ -63,6 +63,6 @@ def tune_last_stage(
                 logits, virtual_labels(data.labels[rows].to(logits.device), classifier.views)
             )
             loss.backward()
-            descend(optimizer, epoch + step / len(batches), settings)
+            descend(optimizer, rate_factor(epoch + step / len(batches), settings))
         check_finite(loss, classifier, f"fine-tuning epoch {epoch + 1}", "update.rate")
     classifier.prototypes.data = lengths * F.normalize(classifier.prototypes.data, dim=-1)

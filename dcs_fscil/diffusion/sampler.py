@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..core.devices import is_out_of_memory
 from ..core.errors import UserError
+from ..core.graphs import compiling
 from ..core.settings import SamplerSettings
 from .generator import Generator, ImageToImage, resize
 from .resampling import effective_size, resample
@@ -88,7 +89,7 @@ def look_ahead(target: Target, x: Tensor, rows: Tensor, step: int, steer: bool) 
     finished = step == schedule.steps
     x = x.detach().to(generator.device).requires_grad_(steer)
     images, terms = x.new_empty(len(x), 0), {}
-    with torch.set_grad_enabled(steer):
+    with torch.set_grad_enabled(steer), compiling(steer and x.is_cuda):
         x = x.view_as(x)  # PyTorch's profilers fail on a gradient for a leaf that a module was handed
         clean = x if finished else generator.predict(x, step, [target.names[row] for row in rows.tolist()])
         if finished or target.reward is not None:

@@ -7,6 +7,7 @@ __all__ = ['Condition', 'RESERVE', 'flow_levels', 'ddim_levels', 'StableDiffusio
 
 # %% ../../nbs/diffusion/08_stable.ipynb #0f8c4976
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -14,6 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..core.graphs import fused
 from ..core.settings import GeneratorSettings
 from .cost import particle_bytes
 from .generator import Schedule, clean_from, ddim_schedule, flow_schedule
@@ -106,7 +108,12 @@ def free_memory(device: torch.device) -> int:
 def fit_to_memory(generator: StableDiffusion, free: int) -> None:
     """Limit the sampler's chunk to the particles whose gradients fit in `free` bytes."""
     fitting = int((free - RESERVE) / particle_bytes(generator, next(iter(generator.conditions))))
-    generator.schedule.chunk_limit.particles = max(fitting, 1)
+    # A power of two divides the particles evenly, so that the blocks are compiled for one shape.
+    generator.schedule.chunk_limit.particles = 1 << max(fitting, 1).bit_length() - 1
     if fitting < 1:
         generator.denoiser.enable_gradient_checkpointing()
         generator.vae.enable_gradient_checkpointing()
+    elif generator.device.type == "cuda":
+        for block in (*generator.denoiser.modules(), *generator.vae.decoder.modules()):
+            if type(block).__name__ in ("JointTransformerBlock", "ResnetBlock2D"):
+                block.forward = partial(fused, type(block).forward, block)

@@ -6,17 +6,15 @@
 __all__ = ['seconds_each', 'forecast', 'is_long', 'duration']
 
 # %% ../../nbs/experiment/11_forecast.ipynb #232788dc
-import io
 import time
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from dataclasses import replace
 
 import torch
 
 from ..classifier.features import read_features
 from ..classifier.objective import Objective
-from ..classifier.training import train
+from ..classifier.training import Step, full_epochs, train_epoch
 from ..core.cache import Cache
 from ..core.devices import prepare_process
 from ..core.processes import process_count, summed
@@ -43,18 +41,20 @@ def seconds_each(work: Callable[[int], object], count: int, most: int, device: t
 
 # %% ../../nbs/experiment/11_forecast.ipynb #89ac1d9c
 def _training(objective: Objective, base: LabelledImages, device: torch.device) -> float:
-    epochs = len(objective.settings.early_sides) + 1  # one at each side
-    settings = objective.settings.model_copy(update={"epochs": epochs, "rate": 1e-9})
-    if objective.classifier.backbone.frozen or not objective.settings.epochs:
+    settings = objective.settings.model_copy(update={"rate": 1e-9})
+    if objective.classifier.backbone.frozen or not settings.epochs:
         return 0
+    step = Step(objective.to(device), settings, len(base))
 
-    def work(count: int) -> None:
-        data = replace(base[torch.arange(count)], labels=torch.arange(count) % 2, names=("a", "b"))
-        with redirect_stderr(io.StringIO()):  # its progress bar
-            train(objective.to(device), data, (0,), Cache(), settings=settings)
+    def work(batches: int) -> None:
+        rows = torch.arange(min(batches * settings.batch, len(base)))
+        data = replace(base[rows], labels=rows % 2, names=("a", "b"))
+        train_epoch(step, data.to(device), settings.epochs - 1, (0,))
 
-    each = seconds_each(work, settings.batch, len(base), device) / epochs
-    return objective.settings.epochs * len(base) * each
+    batches = len(base) / min(settings.batch, len(base))
+    first = 80 if device.type == "cuda" else 1  # a GPU reaches its pace only once the step has been recorded
+    each = seconds_each(work, first, min(int(batches), 80), device)
+    return full_epochs(objective.classifier.side, settings) * batches * each
 
 # %% ../../nbs/experiment/11_forecast.ipynb #f2f7d49b
 def _generation(config: Config, benchmark: Benchmark, source: DiffusionSource) -> float:

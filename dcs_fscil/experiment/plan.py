@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from ..classifier.loading import is_pretrained
 from ..classifier.objective import Objective
-from ..classifier.training import epoch_sides
+from ..classifier.training import full_epochs
 from ..core.devices import fast_dtype, pick_device
 from ..core.provenance import provenance
 from ..core.records import fingerprint
@@ -99,8 +99,9 @@ def _training(objective: Objective, config: Config) -> tuple[float, float]:
     with FlopCounterMode(display=False) as counter:
         loss(images).backward()
     memory = activation_bytes(loss, images) / fast_dtype(images.device).itemsize
-    full_epochs = sum((side / objective.side) ** 2 for side in epoch_sides(objective.side, config.training))
-    return full_epochs * counter.get_total_flops() / 2, config.training.batch * memory
+    return full_epochs(
+        objective.side, config.training
+    ) * counter.get_total_flops() / 2, config.training.batch * memory
 
 # %% ../../nbs/experiment/03_plan.ipynb #74ae34f1
 def shared_total(arms: Sequence[Arm], amounts: Sequence[float]) -> float:

@@ -16,7 +16,7 @@ from torch.distributions import Beta
 from ..classifier.backbones import Residual
 from ..classifier.model import Classifier
 from ..classifier.objective import Objective
-from ..classifier.training import check_finite, descend, make_sgd
+from ..classifier.training import check_finite, descend, make_sgd, rate_factor
 from ..core.cosine import unit
 from ..core.errors import UserError
 from ..core.randomness import stream
@@ -112,7 +112,7 @@ def tune_projector(
         shares = 1 / labels[rows].bincount()[labels[rows]]
         loss = weight * (shares * head(features[rows], vertices[labels[rows]])).sum() / shares.sum()
         loss.backward()
-        descend(optimizer, step + 0.5, schedule)
+        descend(optimizer, rate_factor(step + 0.5, schedule))
     check_finite(loss, head, "the projector's tuning", "nc_fscil.rate")
 
 # %% ../../nbs/methods/18_nc_fscil.ipynb #989f1ef1

@@ -57,7 +57,7 @@ def test_the_formula_gives_what_the_sampler_spends(generator, sampler, precision
     assert unguided_flops(flops, meta.schedule) == flops_of_sampling(real, SamplerSettings(particles=1), None)
 
 
-@pytest.mark.parametrize(("room", "chunk"), [(0.5, 1), (1.5, 1), (2.9, 2), (5, 5), (100, 6)])
+@pytest.mark.parametrize(("room", "chunk"), [(0.5, 1), (1.5, 1), (2.9, 2), (5, 4), (100, 6)])
 def test_the_chunk_follows_the_free_memory_and_changes_no_image(monkeypatch, room, chunk):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
 

@@ -280,7 +280,7 @@ def test_a_local_model_is_known_by_its_weights(home):
 
 
 COMPUTED_BY = {
-    "_train_epoch": ("base", "tuning"),
+    "train_epoch": ("base", "tuning"),
     "_stage_means": ("features",),
     "draw_batch": ("generation",),
     "_changes": ("tuning",),
