@@ -42,7 +42,8 @@ class MuonSgd(torch.optim.SGD):
         momentum = self.state[filters].setdefault("momentum_buffer", torch.zeros_like(filters))
         momentum.mul_(self.MOMENTUM).add_(gradient)
         ahead = gradient.add(momentum, alpha=self.MOMENTUM).flatten(1)
-        direction = orthogonalise(ahead.to(fast_dtype(filters.device))).to(filters.dtype)
+        dtype = fast_dtype(filters.device) if filters.is_cuda else filters.dtype
+        direction = orthogonalise(ahead.to(dtype)).to(filters.dtype)
         norm = filters.norm()
         filters -= rate * norm / min(direction.shape) ** 0.5 * direction.view(filters.shape)
         filters *= norm / filters.norm().clamp(min=1e-12)
