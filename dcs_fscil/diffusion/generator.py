@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.errors import UserError
 
 if TYPE_CHECKING:
     from diffusers import DDIMScheduler
+
+from ..classifier.resampling import resample
 
 # %% ../../nbs/diffusion/01_generator.ipynb #849b75a3
 @dataclass
@@ -122,11 +123,4 @@ class ImageToImage(Generator, Protocol):
 # %% ../../nbs/diffusion/01_generator.ipynb #848e66d3
 def resize(images: Tensor, size: int) -> Tensor:
     """`images` at `size` by `size` pixels: bilinear, antialiased and differentiable."""
-    if images.shape[-2:] == (size, size):
-        return images
-
-    def matrix(side: int) -> Tensor:
-        identity = torch.eye(side)[None, None]
-        return F.interpolate(identity, (size, side), mode="bilinear", antialias=True)[0, 0].to(images)
-
-    return matrix(images.shape[-2]) @ images @ matrix(images.shape[-1]).T
+    return images if images.shape[-2:] == (size, size) else resample(images, size, "bilinear")

@@ -99,9 +99,8 @@ def _training(objective: Objective, config: Config) -> tuple[float, float]:
     with FlopCounterMode(display=False) as counter:
         loss(images).backward()
     memory = activation_bytes(loss, images) / fast_dtype(images.device).itemsize
-    return full_epochs(
-        objective.side, config.training
-    ) * counter.get_total_flops() / 2, config.training.batch * memory
+    flops = full_epochs(objective.side, config.training) * counter.get_total_flops() / 2
+    return flops, config.training.batch * memory
 
 # %% ../../nbs/experiment/03_plan.ipynb #74ae34f1
 def shared_total(arms: Sequence[Arm], amounts: Sequence[float]) -> float:
